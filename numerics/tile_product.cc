@@ -1,0 +1,297 @@
+#include "numerics/tile_product.h"
+
+#include <cstring>
+#include <vector>
+
+#include "support/simd_targets.h"
+
+#ifndef LASTBIT_TILE_PRODUCT_ONCE
+#define LASTBIT_TILE_PRODUCT_ONCE
+namespace lastbit {
+namespace {
+
+// One element of a product, over k in [first, first + count).
+float SlowElement(const TileProduct& product, int first, int count, int column, int row,
+                  float sum) {
+  thread_local std::vector<float> left;
+  thread_local std::vector<float> right;
+  left.resize(count);
+  right.resize(count);
+  for (ptrdiff_t k = 0; k < count; ++k) {
+    left[k] = product.left[(first + k) * kTileRows + row];
+    right[k] = product.right[column * product.column_stride + (first + k) * product.depth_stride];
+  }
+  return Dot(product.unit, product.operands, left, right, sum);
+}
+
+void FinishSlowly(const TileProduct& product, int first, float* sums) {
+  if (first == product.depth) return;
+  for (int column = 0; column < product.columns; ++column) {
+    for (int row = 0; row < kTileRows; ++row, ++sums) {
+      *sums = SlowElement(product, first, product.depth - first, column, row, *sums);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lastbit
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "numerics/tile_product.cc"
+#include <hwy/foreach_target.h>
+
+#include "support/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lastbit::HWY_NAMESPACE {
+
+using Floats = hn::CappedTag<float, kTileRows>;
+using Ints = hn::RebindToSigned<Floats>;
+using FloatVec = hn::Vec<Floats>;
+using IntVec = hn::Vec<Ints>;
+constexpr int kLanes = hn::MaxLanes(Floats());
+
+// Stand-ins for exponents: a product with a zero ranks below every real one, and a product with
+// NaN or infinity above, even when its other operand is zero.
+constexpr int kZeroExponent = -2000;
+constexpr int kSpecialExponent = 4000;
+
+// With a block's exponent in this range, products that underflow fp32 would be chopped to zero
+// anyway, and the result is neither subnormal nor infinite. Other blocks go to the slow model.
+constexpr int kLowestFastExponent = -100;
+constexpr int kHighestFastExponent = 119;
+
+template <class D>
+HWY_INLINE auto StoredExponents(D d, const float* values, int min_exponent) {
+  const hn::RebindToSigned<D> di;
+  const auto bits = hn::BitCast(di, hn::Abs(hn::LoadU(d, values)));
+  const auto exponent = hn::Sub(hn::ShiftRight<23>(bits), hn::Set(di, 127));
+  const auto stored =
+      hn::IfThenElse(hn::Eq(exponent, hn::Set(di, 128)), hn::Set(di, kSpecialExponent),
+                     hn::Max(exponent, hn::Set(di, min_exponent)));
+  return hn::IfThenElse(hn::Eq(bits, hn::Zero(di)), hn::Set(di, kZeroExponent), stored);
+}
+
+// Exponents are added and compared in 16-bit lanes, two values of k to a word.
+void PairExponents(const float* even, const float* odd, size_t count, int min_exponent,
+                   int32_t* pairs) {
+  ForLanes<float>(count, [&](auto d, size_t i) HWY_ATTR {
+    const hn::RebindToSigned<decltype(d)> di;
+    const auto low = hn::And(StoredExponents(d, even + i, min_exponent), hn::Set(di, 0xFFFF));
+    const auto high = hn::ShiftLeft<16>(StoredExponents(d, odd + i, min_exponent));
+    hn::StoreU(hn::Or(low, high), di, pairs + i);
+  });
+}
+
+// The same for values that are consecutive in k.
+void PairAdjacentExponents(const float* values, size_t count, int min_exponent, int32_t* pairs) {
+  ForLanes<float>(count, [&](auto d, size_t i) HWY_ATTR {
+    const hn::Rebind<int16_t, decltype(d)> narrow;
+    int16_t exponents[hn::MaxLanes(decltype(d)())];
+    hn::StoreU(hn::DemoteTo(narrow, StoredExponents(d, values + i, min_exponent)), narrow,
+               exponents);
+    std::memcpy(reinterpret_cast<std::byte*>(pairs) + 2 * i, exponents, sizeof exponents);
+  });
+}
+
+template <int kPairs>
+HWY_INLINE IntVec TopExponent(const IntVec* left, const int32_t* right, ptrdiff_t stride) {
+  const Ints di;
+#if HWY_TARGET == HWY_SCALAR
+  int top = 2 * kZeroExponent;
+  for (int k = 0; k < kPairs; ++k) {
+    const int32_t a = hn::GetLane(left[k]);
+    const int32_t b = right[k * stride];
+    top = std::max({top, static_cast<int16_t>(a) + static_cast<int16_t>(b), (a >> 16) + (b >> 16)});
+  }
+  return hn::Set(di, top);
+#else
+  const hn::Repartition<int16_t, Ints> halves;
+  auto top = hn::Set(halves, 2 * kZeroExponent);
+#pragma GCC unroll 16
+  for (int k = 0; k < kPairs; ++k) {
+    top = hn::Max(top, hn::Add(hn::BitCast(halves, left[k]),
+                               hn::BitCast(halves, hn::Set(di, right[k * stride]))));
+  }
+  const IntVec words = hn::BitCast(di, top);
+  return hn::ShiftRight<16>(
+      hn::BitCast(di, hn::Max(top, hn::BitCast(halves, hn::ShiftLeft<16>(words)))));
+#endif
+}
+
+// (a + b) as a float, chopped to 24 bits. The sum itself may need 33.
+HWY_INLINE FloatVec ChoppedSum(IntVec a, IntVec b) {
+  const Floats d;
+  const Ints di;
+  const IntVec low_byte = hn::Set(di, 0xFF);
+  // Both parts are exact floats, and so is the rounding error of their sum.
+  const FloatVec high = hn::Mul(
+      hn::ConvertTo(d, hn::Add(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b))), hn::Set(d, 256.0F));
+  const FloatVec low = hn::ConvertTo(d, hn::Add(hn::And(a, low_byte), hn::And(b, low_byte)));
+  const FloatVec nearest = hn::Add(high, low);
+  const FloatVec error = hn::Sub(low, hn::Sub(nearest, high));
+  const auto rounded_away = hn::Lt(hn::Mul(error, nearest), hn::Zero(d));
+  return hn::BitCast(
+      d, hn::Add(hn::BitCast(di, nearest), hn::BitCast(di, hn::VecFromMask(d, rounded_away))));
+}
+
+HWY_INLINE FloatVec PowerOfTwo(IntVec exponent) {
+  return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::Add(exponent, hn::Set(Ints(), 127))));
+}
+
+// The exponent pairs of one block of `right`, laid out like it.
+struct RightExponents {
+  const int32_t* pairs;
+  ptrdiff_t column_stride;
+  ptrdiff_t pair_stride;
+};
+
+// One block of k, for one vector of rows and every column. The sum of the products must fit 31
+// bits: kLength * 4 * 2^kept_bits <= 2^31.
+template <int kLength, bool kAdjacent>
+HWY_NOINLINE void MultiplyBlock(const TileProduct& product, const BlockRule rule, int first,
+                                int first_row, const RightExponents exponents, float* sums) {
+  const Floats d;
+  const Ints di;
+  const float* rows = product.left + ptrdiff_t{first} * kTileRows + first_row;
+  FloatVec left[kLength];
+  IntVec left_pairs[kLength / 2];
+  for (ptrdiff_t k = 0; k < kLength; k += 2) {
+    left[k] = hn::LoadU(d, rows + k * kTileRows);
+    left[k + 1] = hn::LoadU(d, rows + (k + 1) * kTileRows);
+    int32_t pairs[kLanes];
+    PairExponents(rows + k * kTileRows, rows + (k + 1) * kTileRows, kLanes,
+                  product.operands.MinExponent(), pairs);
+    left_pairs[k / 2] = hn::LoadU(di, pairs);
+  }
+  const ptrdiff_t depth_stride = kAdjacent ? 1 : product.depth_stride;
+  const ptrdiff_t column_stride = product.column_stride;
+  const float* right = product.right + first * depth_stride;
+  const IntVec kept_bits = hn::Set(di, rule.kept_bits);
+  const FloatVec result_mask = hn::BitCast(d, hn::Set(di, -(1 << (23 - rule.result_bits))));
+
+  sums += first_row;
+  for (int column = 0, columns = product.columns; column < columns;
+       ++column, right += column_stride, sums += kTileRows) {
+    const FloatVec c = hn::LoadU(d, sums);
+    const IntVec c_bits = hn::BitCast(di, hn::Abs(c));
+    const IntVec c_exponent =
+        hn::IfThenElse(hn::Eq(c_bits, hn::Zero(di)), hn::Set(di, kZeroExponent),
+                       hn::Sub(hn::ShiftRight<23>(c_bits), hn::Set(di, 127)));
+    const IntVec top = hn::Max(
+        c_exponent,
+        TopExponent<kLength / 2>(left_pairs, exponents.pairs + column * exponents.column_stride,
+                                 kAdjacent ? 1 : exponents.pair_stride));
+    const IntVec clamped =
+        hn::Min(hn::Max(top, hn::Set(di, kLowestFastExponent)), hn::Set(di, kHighestFastExponent));
+    const auto slow = hn::AndNot(hn::Eq(top, clamped), hn::Gt(top, hn::Set(di, kZeroExponent / 2)));
+
+    const FloatVec to_quanta = PowerOfTwo(hn::Sub(kept_bits, clamped));
+    IntVec quanta = hn::Zero(di);
+#pragma GCC unroll 32
+    for (int k = 0; k < kLength; ++k) {
+      const FloatVec term = hn::Mul(left[k], hn::Set(d, right[k * depth_stride]));
+      quanta = hn::Add(quanta, TruncateInRange(hn::Mul(term, to_quanta)));
+    }
+    const FloatVec sum = ChoppedSum(quanta, TruncateInRange(hn::Mul(c, to_quanta)));
+    hn::StoreU(hn::Mul(hn::And(sum, result_mask), PowerOfTwo(hn::Sub(clamped, kept_bits))), d,
+               sums);
+
+    if (HWY_LIKELY(hn::AllFalse(di, slow))) continue;
+    float before[kLanes];
+    int32_t redo[kLanes];
+    hn::StoreU(c, d, before);
+    hn::StoreU(hn::VecFromMask(di, slow), di, redo);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (redo[lane] == 0) continue;
+      sums[lane] = SlowElement(product, first, kLength, column, first_row + lane, before[lane]);
+    }
+  }
+}
+
+template <int kLength>
+void MultiplyBlocks(const TileProduct& product, const BlockRule& rule, float* sums) {
+  const int whole = product.depth / kLength * kLength;
+  const int min_exponent = product.operands.MinExponent();
+  const bool adjacent = product.depth_stride == 1;
+  const ptrdiff_t columns = product.columns;
+  thread_local Array<int32_t> pairs;
+  pairs.resize(std::max<size_t>(pairs.size(), columns * whole / 2));
+  for (ptrdiff_t column = 0; adjacent && column < columns; ++column) {
+    PairAdjacentExponents(product.right + column * product.column_stride, whole, min_exponent,
+                          pairs.data() + column * whole / 2);
+  }
+  for (int first = 0; first < whole; first += kLength) {
+    for (ptrdiff_t k = 0; !adjacent && k < kLength; k += 2) {
+      const float* even = product.right + (first + k) * product.depth_stride;
+      PairExponents(even, even + product.depth_stride, columns, min_exponent,
+                    pairs.data() + k / 2 * columns);
+    }
+    for (int row = 0; row < kTileRows; row += kLanes) {
+      if (adjacent) {
+        MultiplyBlock<kLength, true>(product, rule, first, row,
+                                     {pairs.data() + first / 2, whole / 2, 1}, sums);
+      } else {
+        MultiplyBlock<kLength, false>(product, rule, first, row, {pairs.data(), 1, columns}, sums);
+      }
+    }
+  }
+  FinishSlowly(product, whole, sums);
+}
+
+void MultiplyWithFma(const TileProduct& product, float* sums) {
+  const Floats d;
+  for (ptrdiff_t column = 0; column < product.columns; ++column) {
+    const float* right = product.right + column * product.column_stride;
+    for (int row = 0; row < kTileRows; row += kLanes) {
+      FloatVec sum = hn::LoadU(d, sums + column * kTileRows + row);
+      for (ptrdiff_t k = 0; k < product.depth; ++k) {
+        sum = Fma(d, hn::LoadU(d, product.left + k * kTileRows + row),
+                  hn::Set(d, right[k * product.depth_stride]), sum);
+      }
+      hn::StoreU(sum, d, sums + column * kTileRows + row);
+    }
+  }
+}
+
+void Multiply(const TileProduct& product, float* sums) {
+  if (product.unit == MatrixUnit::kIeee) return MultiplyWithFma(product, sums);
+  const std::optional<BlockRule> rule = BlockRuleOf(product.unit, product.operands);
+  if (!rule || (int64_t{rule->length} << (rule->kept_bits + 2)) > (int64_t{1} << 31)) {
+    return FinishSlowly(product, 0, sums);
+  }
+  if (rule->length == 8) return MultiplyBlocks<8>(product, *rule, sums);
+  if (rule->length == 16) return MultiplyBlocks<16>(product, *rule, sums);
+  MultiplyBlocks<32>(product, *rule, sums);
+}
+
+void Scale(const float* factors, int count, float* values) {
+  const Floats d;
+  for (int row = 0; row < kTileRows; row += kLanes) {
+    const FloatVec factor = hn::LoadU(d, factors + row);
+    for (ptrdiff_t i = 0; i < count; ++i) {
+      float* lanes = values + i * kTileRows + row;
+      hn::StoreU(hn::Mul(hn::LoadU(d, lanes), factor), d, lanes);
+    }
+  }
+}
+
+}  // namespace lastbit::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lastbit {
+
+void MultiplyTile(const TileProduct& product, float* sums) {
+  LASTBIT_DISPATCH(Multiply)(product, sums);
+}
+
+void MultiplyTileSlowly(const TileProduct& product, float* sums) { FinishSlowly(product, 0, sums); }
+
+void ScaleTile(const float* factors, int count, float* values) {
+  LASTBIT_DISPATCH(Scale)(factors, count, values);
+}
+
+}  // namespace lastbit
+#endif

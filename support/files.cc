@@ -1,0 +1,155 @@
+#include "support/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <system_error>
+
+#include "support/error.h"
+
+namespace lastbit {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void RefuseWithErrno(std::string_view action, const std::string& path) {
+  const std::string reason = std::generic_category().message(errno);
+  Refuse("cannot {} {}: {}", action, path, reason);
+}
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+  int Number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+// Holds back Ctrl-C and its kin, so that they cannot strand a temporary file.
+class DeferredSignals {
+ public:
+  DeferredSignals() {
+    sigset_t deferred;
+    sigemptyset(&deferred);
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGXFSZ}) sigaddset(&deferred, signal);
+    pthread_sigmask(SIG_BLOCK, &deferred, &before_);
+  }
+  DeferredSignals(const DeferredSignals&) = delete;
+  DeferredSignals& operator=(const DeferredSignals&) = delete;
+  ~DeferredSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+bool WritePieces(const std::string& path, int flags, std::span<const std::string_view> pieces) {
+  const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666));
+  if (file.Number() < 0) return false;
+  for (std::string_view piece : pieces) {
+    while (!piece.empty()) {
+      const ssize_t written = write(file.Number(), piece.data(), piece.size());
+      if (written < 0 && errno != EINTR) return false;
+      piece.remove_prefix(std::max<ssize_t>(written, 0));
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+SharedBytes MapFile(const std::string& path) {
+  // O_NONBLOCK: opening a pipe by mistake must not hang.
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status {};
+  if (file.Number() < 0 || fstat(file.Number(), &status) != 0) RefuseWithErrno("read", path);
+  if (!S_ISREG(status.st_mode)) Refuse("cannot read {}: it is not a regular file", path);
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) return {};
+  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.Number(), 0);
+  if (start == MAP_FAILED) RefuseWithErrno("map", path);  // NOLINT(performance-no-int-to-ptr)
+  return {{static_cast<const std::byte*>(start), size},
+          std::shared_ptr<void>(start, [size](void* mapped) { munmap(mapped, size); })};
+}
+
+std::string ReadTextFile(const std::string& path) {
+  constexpr size_t kLargestText = size_t{256} << 20;
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const SharedBytes file = MapFile(path);
+  if (file.bytes.size() > kLargestText) Refuse("cannot read {}: it is over 256 MiB", path);
+  std::string_view text(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  return std::string(text);
+}
+
+void WriteFile(const std::string& path, std::span<const std::string_view> pieces) {
+  std::error_code ignored;
+  const fs::file_status status = fs::status(path, ignored);
+  const bool is_stream = path.starts_with("/dev/std") || path.starts_with("/dev/fd/");
+  if (is_stream || (fs::exists(status) && !fs::is_regular_file(status))) {
+    if (!WritePieces(path, O_APPEND, pieces)) RefuseWithErrno("write", path);
+    return;
+  }
+  const std::string target = fs::exists(status) ? fs::canonical(path).string() : path;
+  const std::string temporary = Text("{}.{}.part", target, getpid());
+  const DeferredSignals deferred;
+  if (!WritePieces(temporary, O_CREAT | O_TRUNC, pieces) ||
+      rename(temporary.c_str(), target.c_str()) != 0) {
+    const int cause = errno;
+    unlink(temporary.c_str());
+    errno = cause;
+    RefuseWithErrno("write", path);
+  }
+}
+
+void WriteFile(const std::string& path, std::string_view content) {
+  WriteFile(path, std::span(&content, 1));
+}
+
+bool IsFolder(const std::string& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+bool Exists(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+void MakeFolders(const std::string& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) Refuse("cannot create the folder {}: {}", path, error.message());
+}
+
+std::vector<std::string> ListFiles(const std::string& folder, std::string_view extension) {
+  std::vector<std::string> paths;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string path = entry->path().string();
+    if (path.ends_with(extension) && !IsFolder(path)) paths.push_back(path);
+  }
+  if (error) Refuse("cannot list {}: {}", folder, error.message());
+  std::sort(paths.begin(), paths.end());
+  return paths;
+}
+
+std::string Stem(const std::string& path) { return fs::path(path).stem().string(); }
+
+std::string RelativeTo(const std::string& origin, const std::string& path) {
+  return (fs::path(origin).parent_path() / path).string();
+}
+
+}  // namespace lastbit

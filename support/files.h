@@ -1,0 +1,41 @@
+// Reading and writing whole files. Every failure is an InputError that gives the system's reason.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lastbit {
+
+// Bytes that stay valid while `owner` lives.
+struct SharedBytes {
+  std::span<const std::byte> bytes;
+  std::shared_ptr<const void> owner;
+};
+
+SharedBytes MapFile(const std::string& path);
+
+// Drops a UTF-8 byte-order mark.
+std::string ReadTextFile(const std::string& path);
+
+// Writes `pieces` one after another. A regular file appears whole or not at all.
+void WriteFile(const std::string& path, std::span<const std::string_view> pieces);
+void WriteFile(const std::string& path, std::string_view content);
+
+bool IsFolder(const std::string& path);
+bool Exists(const std::string& path);
+void MakeFolders(const std::string& path);
+
+// The files under `folder`, at any depth, whose names end in `extension`; sorted.
+std::vector<std::string> ListFiles(const std::string& folder, std::string_view extension);
+
+// The file's name without its folder and its last extension.
+std::string Stem(const std::string& path);
+
+// `path` as the file `origin` means it: relative to that file's folder, unless absolute.
+std::string RelativeTo(const std::string& origin, const std::string& path);
+
+}  // namespace lastbit
