@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.22)
+project(lastbit VERSION 0.1.0 LANGUAGES CXX)
+
+option(LASTBIT_TESTS "Build the tests" ON)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "")
+endif()
+
+find_package(Threads REQUIRED)
+include(cmake/Dependencies.cmake)
+
+add_library(lastbit_settings INTERFACE)
+target_include_directories(lastbit_settings INTERFACE ${PROJECT_SOURCE_DIR})
+# Every rounding is written out, so the compiler may neither fuse nor reorder.
+target_compile_options(lastbit_settings INTERFACE
+  -ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -Wall -Wextra)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 sees overlapping copies in std::string that cannot happen.
+  target_compile_options(lastbit_settings INTERFACE -Wno-restrict)
+endif()
+target_link_libraries(lastbit_settings INTERFACE lastbit::fmt Threads::Threads)
+
+# A layer is every source file under its folder. It may include only the layers that it links.
+function(lastbit_add_layer folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(lastbit_${folder} STATIC ${sources})
+  target_link_libraries(lastbit_${folder} ${ARGN})
+endfunction()
+
+lastbit_add_layer(support PUBLIC lastbit_settings)
+lastbit_add_layer(numerics PUBLIC lastbit_support PRIVATE lastbit::highway)
+lastbit_add_layer(emulator PUBLIC lastbit_numerics PRIVATE lastbit::highway lastbit::json)
+
+add_subdirectory(kernels)
+
+if(LASTBIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,78 @@
+#include "emulator/attention/problem.h"
+
+#include <cmath>
+
+#include "numerics/convert.h"
+
+namespace lastbit {
+namespace {
+
+// `describe` names the row, and is called only to refuse it.
+template <typename Describe>
+void RequireFiniteRow(const RowSource& source, int64_t index, Dequantization form,
+                      const Format& rounded_to, std::span<float> row, const Describe& describe) {
+  source.ReadOperands(index, form, rounded_to, row);
+  if (std::isfinite(LargestMagnitude(row))) return;
+  auto element = std::find_if(row.begin(), row.end(), [](float x) { return !std::isfinite(x); });
+  auto offset = element - row.begin();
+  auto part = source.parts.begin();
+  for (; offset >= part->width; ++part) offset -= part->width;
+  Refuse("tensor '{}' holds {}{} in {}, element {}: a row uses it, so there is no right answer",
+         part->tensor, std::isnan(*element) ? "NaN" : "infinity",
+         source.IsScaled() ? " (once scaled)" : "", describe(), offset);
+}
+
+}  // namespace
+
+std::vector<RowTile> RowTiles(const AttentionProblem& problem) {
+  const int group = problem.heads / problem.kv_heads;
+  std::vector<RowTile> tiles;
+  for (int64_t index = 0; index < std::ssize(problem.requests); ++index) {
+    const Request& request = problem.requests[index];
+    for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      for (int64_t packed = 0; packed < request.tokens * group; ++packed) {
+        if (packed % kTileRows == 0) tiles.push_back({.request = index, .kv_head = kv_head});
+        RowTile& tile = tiles.back();
+        const int64_t token = request.first_token + packed / group;
+        tile.rows[tile.size] = token * problem.heads + int64_t{kv_head} * group + packed % group;
+        tile.visible[tile.size] = problem.Visible(request, token);
+        tile.length = std::max(tile.length, tile.visible[tile.size++]);
+      }
+    }
+  }
+  return tiles;
+}
+
+std::vector<int64_t> TileCosts(const AttentionProblem& problem, std::span<const RowTile> tiles) {
+  std::vector<int64_t> costs;
+  for (const RowTile& tile : tiles) {
+    costs.push_back((tile.length + 1) * kTileRows * (problem.qk_width + problem.value_width));
+  }
+  return costs;
+}
+
+void RequireFiniteOperands(const AttentionProblem& problem, const RowTile& tile,
+                           Dequantization form) {
+  std::vector<float> key(problem.qk_width);
+  std::vector<float> value(problem.value_width);
+  int64_t first_key = tile.length;
+  for (int64_t position = 0; position < tile.length; ++position) {
+    const int64_t row = KeyRow(problem, tile, position);
+    if (row == kNoKey) continue;
+    first_key = std::min(first_key, position);
+    const auto describe = [&] {
+      return Text("slot {} (key {} of request {})", row / problem.kv_heads, position, tile.request);
+    };
+    RequireFiniteRow(problem.keys, row, form, problem.query_format, key, describe);
+    RequireFiniteRow(problem.values, row, form, problem.query_format, value, describe);
+  }
+  for (int lane = 0; lane < tile.size; ++lane) {
+    if (tile.visible[lane] <= first_key) continue;  // A row with no keys never uses its query.
+    const int64_t row = tile.rows[lane];
+    RequireFiniteRow(problem.queries, row, Dequantization::kExact, kFp32, key, [&] {
+      return Text("token {}, head {}", row / problem.heads, row % problem.heads);
+    });
+  }
+}
+
+}  // namespace lastbit

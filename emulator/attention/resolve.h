@@ -1,0 +1,32 @@
+// From a case to an attention problem, and from outputs back to a case. Every shape and index is
+// validated here, before anything follows it.
+#pragma once
+
+#include "emulator/attention/problem.h"
+#include "emulator/case/case.h"
+
+namespace lastbit {
+
+// How to read what a case leaves unsaid.
+struct Conventions {
+  LseBase lse_base = LseBase::kE;
+  LseSink lse_sink = LseSink::kIncluded;
+  bool masks_invalid_indices = false;  // Top-k indices outside the cache mean "no key".
+};
+
+// For the ops `mla_attention` and `attention`. The case needs no outputs.
+AttentionProblem ResolveAttention(const Case& source, const Conventions& conventions);
+
+// The outputs stored in a case. `out` stays in the file.
+struct StoredOutputs {
+  RowSource out;
+  std::vector<float> lse;  // [tokens][heads], or empty.
+  Format lse_format = kFp32;
+};
+
+StoredOutputs ResolveOutputs(const Case& source, const AttentionProblem& problem);
+
+// `source` with `outputs` in place of its own, in the same shapes and types.
+Case WithOutputs(Case source, const AttentionProblem& problem, const AttentionOutputs& outputs);
+
+}  // namespace lastbit

@@ -1,0 +1,232 @@
+#include "emulator/case/case_file.h"
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <set>
+
+namespace lastbit {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::string_view kFormatName = "lastbit-case";
+constexpr int kVersion = 1;
+constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr uint64_t kLargestHeader = uint64_t{4} << 20;
+constexpr int kDeepestNesting = 8;
+constexpr size_t kLargestRank = 8;
+constexpr int64_t kLargestTensor = int64_t{1} << 48;
+
+// A first pass over the header, for what the parser would let through or run out of stack on.
+class HeaderCheck : public nlohmann::json_sax<Json> {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_object(size_t) override { return Enter(); }
+  bool start_array(size_t) override { return Enter(); }
+  bool end_object() override { return Leave(); }
+  bool end_array() override { return Leave(); }
+  bool key(string_t& name) override {
+    if (!keys_.back().insert(name).second) Refuse("the header lists '{}' twice", name);
+    return true;
+  }
+  bool parse_error(size_t position, const std::string&, const Json::exception&) override {
+    Refuse("the header is not valid JSON (at its byte {}): the file is damaged", position);
+  }
+
+ private:
+  bool Enter() {
+    if (keys_.size() == kDeepestNesting) {
+      Refuse("the header is nested more than {} deep", kDeepestNesting);
+    }
+    keys_.emplace_back();
+    return true;
+  }
+  bool Leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;
+};
+
+std::string_view AsText(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+std::string_view HeaderOf(std::span<const std::byte> file) {
+  uint64_t size = 0;
+  if (file.size() <= sizeof size) {
+    Refuse("the file is truncated: {} cannot hold a safetensors header",
+           Count(std::ssize(file), "byte"));
+  }
+  std::memcpy(&size, file.data(), sizeof size);
+  const std::string_view rest = AsText(file.subspan(sizeof size));
+  if (!rest.starts_with('{')) Refuse("not a safetensors file: it has no JSON header");
+  if (size > rest.size()) {
+    Refuse("the file is truncated: its header takes {} bytes, but only {} follow", size,
+           rest.size());
+  }
+  if (size > kLargestHeader) {
+    Refuse("the header takes {} bytes; the limit is {}", size, kLargestHeader);
+  }
+  return rest.substr(0, size);
+}
+
+Shape SizesOf(const Json& entry, const char* field, const std::string& name) {
+  const auto list = entry.find(field);
+  if (list == entry.end() || !list->is_array() || list->size() > kLargestRank) {
+    Refuse("tensor '{}' needs '{}' to be a list of at most {} sizes", name, field, kLargestRank);
+  }
+  Shape sizes;
+  for (const Json& size : *list) {
+    if (!size.is_number_unsigned() || size.get<uint64_t>() > uint64_t{kLargestTensor}) {
+      Refuse("tensor '{}' has {} in its '{}', which is not a size", name, size.dump(), field);
+    }
+    sizes.push_back(size.get<int64_t>());
+  }
+  return sizes;
+}
+
+struct Placed {
+  std::string name;
+  Tensor tensor;
+  int64_t begin;
+  int64_t end;
+};
+
+Placed ReadEntry(const std::string& name, const Json& entry) {
+  if (!entry.is_object() || !entry.contains("dtype") || !entry["dtype"].is_string()) {
+    Refuse("tensor '{}' has no dtype", name);
+  }
+  Tensor tensor;
+  tensor.dtype =
+      Parse<DType>(Text("dtype of tensor '{}':", name), entry["dtype"].get<std::string>());
+  tensor.shape = SizesOf(entry, "shape", name);
+  if (tensor.dtype == DType::kF4) {
+    if (tensor.shape.empty() || tensor.shape.back() % 2 != 0) {
+      Refuse("tensor '{}' has dtype F4, so its last axis must be even", name);
+    }
+    tensor.shape.back() /= 2;
+  }
+  int64_t extent = 1;
+  for (const int64_t size : tensor.shape) {
+    if (size > kLargestTensor / extent) {
+      Refuse("tensor '{}' has the impossibly large shape {}", name, ShapeText(tensor.shape));
+    }
+    extent *= std::max<int64_t>(size, 1);
+  }
+  tensor.strides = ContiguousStrides(tensor.shape);
+
+  const Shape offsets = SizesOf(entry, "data_offsets", name);
+  const int64_t bytes = tensor.Size() * ElementSize(tensor.dtype);
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
+    Refuse("tensor '{}' of shape {} and dtype {} takes {} bytes, but its data_offsets are {}", name,
+           ShapeText(tensor.shape), Name(tensor.dtype), bytes, ShapeText(offsets));
+  }
+  return {name, tensor, offsets[0], offsets[1]};
+}
+
+void ReadMetadata(const Json& entries, Case& loaded) {
+  if (entries.is_null()) return;
+  if (!entries.is_object()) Refuse("the header's {} is not a table", kMetadataKey);
+  for (const auto& [key, value] : entries.items()) {
+    loaded.metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
+  }
+  // Other libraries note their framework under the same key, which says nothing against the file.
+  const std::set<std::string, std::less<>> accepted = {std::string(kFormatName), "pt", "np"};
+  if (const auto format = loaded.Word("format"); format && !accepted.contains(*format)) {
+    Refuse("metadata 'format' is '{}', not '{}'", *format, kFormatName);
+  }
+  if (loaded.Number("version").value_or(kVersion) != kVersion) {
+    Refuse("metadata 'version' is {}, but this lastbit reads version {} case files",
+           loaded.metadata["version"], kVersion);
+  }
+}
+
+}  // namespace
+
+Case ParseCase(const SharedBytes& file) {
+  const std::string_view text = HeaderOf(file.bytes);
+  HeaderCheck check;
+  Json::sax_parse(text, &check);
+  const Json header = Json::parse(text);
+  const auto data = file.bytes.subspan(sizeof(uint64_t) + text.size());
+
+  Case loaded;
+  std::vector<Placed> entries;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == kMetadataKey) {
+      ReadMetadata(entry, loaded);
+    } else {
+      entries.push_back(ReadEntry(name, entry));
+    }
+  }
+  std::sort(entries.begin(), entries.end(), [](const Placed& a, const Placed& b) {
+    return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
+  });
+  const Placed* previous = nullptr;
+  for (Placed& entry : entries) {
+    if (entry.end > std::ssize(data)) {
+      Refuse("the file is truncated: tensor '{}' ends at byte {} of the data, which has only {}",
+             entry.name, entry.end, data.size());
+    }
+    if (entry.begin < entry.end) {
+      if (previous != nullptr && entry.begin < previous->end) {
+        Refuse("tensors '{}' and '{}' overlap in the file", previous->name, entry.name);
+      }
+      previous = &entry;
+    }
+    entry.tensor.data = data.data() + entry.begin;
+    entry.tensor.owner = file.owner;
+    loaded.tensors[entry.name] = entry.tensor;
+  }
+  return loaded;
+}
+
+Case LoadCase(const std::string& path) {
+  Case loaded = ParseCase(MapFile(path));
+  loaded.name = Stem(path);
+  return loaded;
+}
+
+void SaveCase(const Case& saved, const std::string& path) {
+  Json header;
+  Json& metadata = header[std::string(kMetadataKey)];
+  for (const auto& [key, value] : saved.metadata) metadata[key] = value;
+  metadata["format"] = kFormatName;
+  metadata["version"] = std::to_string(kVersion);
+
+  // Widest elements first, so that every tensor is aligned.
+  std::vector<std::pair<std::string, Tensor>> tensors(saved.tensors.begin(), saved.tensors.end());
+  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
+    return ElementSize(a.second.dtype) > ElementSize(b.second.dtype);
+  });
+  std::vector<std::string_view> pieces(2);
+  size_t offset = 0;
+  for (auto& [name, tensor] : tensors) {
+    tensor = Contiguous(tensor);
+    const size_t bytes = tensor.Size() * ElementSize(tensor.dtype);
+    Shape shape = tensor.shape;
+    if (tensor.dtype == DType::kF4) shape.back() *= 2;
+    header[name] = {{"dtype", Name(tensor.dtype)},
+                    {"shape", shape},
+                    {"data_offsets", {offset, offset + bytes}}};
+    pieces.push_back(AsText({tensor.data, bytes}));
+    offset += bytes;
+  }
+  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t size = text.size();
+  pieces[0] = AsText(std::as_bytes(std::span(&size, 1)));
+  pieces[1] = text;
+  WriteFile(path, pieces);
+}
+
+}  // namespace lastbit

@@ -1,0 +1,179 @@
+#include "emulator/case/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "numerics/convert.h"
+
+namespace lastbit {
+namespace {
+
+// In the order of DType.
+constexpr std::array kFloatFormats = {&kFp32, &kFp16,     &kBf16, &kE4m3, &kE4m3Fnuz,
+                                      &kE5m2, &kE5m2Fnuz, &kE8m0, &kE2m1};
+
+template <typename Stored, typename Value>
+std::vector<Value> ReadAs(const Tensor& tensor) {
+  const Tensor packed = Contiguous(tensor);
+  std::vector<Value> values(packed.Size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    Stored stored;
+    std::memcpy(&stored, packed.data + i * sizeof stored, sizeof stored);
+    values[i] = static_cast<Value>(stored);
+  }
+  return values;
+}
+
+// Stores the low bytes of `code_of(i)`; the host is little-endian, like the file format.
+template <typename CodeOf>
+Tensor Pack(DType dtype, Shape shape, size_t count, const CodeOf& code_of) {
+  static_assert(std::endian::native == std::endian::little);
+  const size_t size = ElementSize(dtype);
+  std::vector<std::byte> bytes(count * size);
+  for (size_t i = 0; i < count; ++i) {
+    const auto code = static_cast<uint64_t>(code_of(i));
+    for (size_t byte = 0; byte < size; ++byte) {
+      bytes[i * size + byte] = static_cast<std::byte>(code >> 8 * byte);
+    }
+  }
+  return TensorOfBytes(dtype, std::move(shape), std::move(bytes));
+}
+
+std::byte* Gather(const Tensor& tensor, int axis, const std::byte* from, std::byte* to) {
+  const int64_t size = ElementSize(tensor.dtype);
+  if (axis == tensor.Rank()) return std::copy_n(from, size, to);
+  if (axis == tensor.Rank() - 1 && tensor.strides[axis] == 1) {
+    return std::copy_n(from, size * tensor.shape[axis], to);
+  }
+  for (int64_t i = 0; i < tensor.shape[axis]; ++i) {
+    to = Gather(tensor, axis + 1, from + i * tensor.strides[axis] * size, to);
+  }
+  return to;
+}
+
+}  // namespace
+
+int ElementSize(DType dtype) {
+  using enum DType;
+  if (dtype == kF64 || dtype == kC64 || dtype == kU64 || dtype == kI64) return 8;
+  if (dtype == kF32 || dtype == kU32 || dtype == kI32) return 4;
+  if (dtype == kF16 || dtype == kBf16 || dtype == kU16 || dtype == kI16) return 2;
+  return 1;
+}
+
+const Format* FormatOf(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  return index < kFloatFormats.size() ? kFloatFormats[index] : nullptr;
+}
+
+DType DTypeOf(const Format& format) {
+  const auto* found = std::find_if(kFloatFormats.begin(), kFloatFormats.end(),
+                                   [&](const Format* known) { return *known == format; });
+  return static_cast<DType>(found - kFloatFormats.begin());
+}
+
+int64_t Tensor::Size() const {
+  int64_t size = 1;
+  for (const int64_t extent : shape) size *= extent;
+  return size;
+}
+
+bool Tensor::IsContiguous() const {
+  const Shape packed = ContiguousStrides(shape);
+  for (int axis = 0; axis < Rank(); ++axis) {
+    if (shape[axis] > 1 && strides[axis] != packed[axis]) return Size() == 0;
+  }
+  return true;
+}
+
+Shape ContiguousStrides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis > 1; --axis) {
+    strides[axis - 2] = strides[axis - 1] * shape[axis - 1];
+  }
+  return strides;
+}
+
+Tensor TensorOfBytes(DType dtype, Shape shape, std::vector<std::byte> bytes) {
+  const auto owner = std::make_shared<std::vector<std::byte>>(std::move(bytes));
+  Shape strides = ContiguousStrides(shape);
+  Tensor tensor{dtype, std::move(shape), std::move(strides), owner->data(), owner};
+  if (tensor.Size() * ElementSize(dtype) != std::ssize(*owner)) {
+    throw std::logic_error("a tensor's bytes do not fill its shape");
+  }
+  return tensor;
+}
+
+Tensor TensorOfCodes(DType dtype, Shape shape, std::span<const uint8_t> codes) {
+  const auto bytes = std::as_bytes(codes);
+  return TensorOfBytes(dtype, std::move(shape), {bytes.begin(), bytes.end()});
+}
+
+Tensor TensorOfIntegers(Shape shape, std::span<const int64_t> values) {
+  const bool narrow = std::all_of(values.begin(), values.end(),
+                                  [](int64_t value) { return std::in_range<int32_t>(value); });
+  return Pack(narrow ? DType::kI32 : DType::kI64, std::move(shape), values.size(),
+              [&](size_t i) { return values[i]; });
+}
+
+Tensor TensorOfValues(const Format& format, Shape shape, std::span<const float> values) {
+  return Pack(DTypeOf(format), std::move(shape), values.size(), [&](size_t i) {
+    return Round(values[i], format, Rounding::kNearestEven, Overflow::kNonFinite);
+  });
+}
+
+Tensor Contiguous(const Tensor& tensor) {
+  if (tensor.IsContiguous()) return tensor;
+  std::vector<std::byte> bytes(tensor.Size() * ElementSize(tensor.dtype));
+  Gather(tensor, 0, tensor.data, bytes.data());
+  return TensorOfBytes(tensor.dtype, tensor.shape, std::move(bytes));
+}
+
+Tensor Reshaped(const Tensor& tensor, const Shape& shape) {
+  // Adding or dropping axes of size 1 keeps the other strides.
+  Tensor view = tensor;
+  view.shape = shape;
+  view.strides.assign(shape.size(), 1);
+  int from = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) continue;
+    while (from < tensor.Rank() && tensor.shape[from] == 1) ++from;
+    if (from == tensor.Rank() || tensor.shape[from] != shape[axis]) {
+      view = Contiguous(tensor);
+      view.shape = shape;
+      view.strides = ContiguousStrides(shape);
+      break;
+    }
+    view.strides[axis] = tensor.strides[from++];
+  }
+  if (view.Size() != tensor.Size()) throw std::logic_error("a reshape changes a tensor's size");
+  return view;
+}
+
+Tensor Transposed(Tensor tensor, int axis, int other_axis) {
+  std::swap(tensor.shape[axis], tensor.shape[other_axis]);
+  std::swap(tensor.strides[axis], tensor.strides[other_axis]);
+  return tensor;
+}
+
+std::vector<int64_t> ReadIntegers(const Tensor& tensor, std::string_view name) {
+  if (tensor.dtype == DType::kI32) return ReadAs<int32_t, int64_t>(tensor);
+  if (tensor.dtype == DType::kI64) return ReadAs<int64_t, int64_t>(tensor);
+  Refuse("tensor '{}' has dtype {}, but must be I32 or I64", name, Name(tensor.dtype));
+}
+
+std::vector<float> ReadFloats(const Tensor& tensor, std::string_view name) {
+  if (tensor.dtype == DType::kF64) return ReadAs<double, float>(tensor);
+  const Format* format = FormatOf(tensor.dtype);
+  if (format == nullptr || *format == kE2m1) {
+    Refuse("tensor '{}' has dtype {}, but must hold floats", name, Name(tensor.dtype));
+  }
+  const Tensor packed = Contiguous(tensor);
+  std::vector<float> values(packed.Size());
+  DecodeArray(packed.data, *format, values);
+  return values;
+}
+
+}  // namespace lastbit

@@ -1,0 +1,19 @@
+include(GoogleTest)
+
+file(GLOB helpers CONFIGURE_DEPENDS helpers/*.cc)
+add_library(lastbit_test_helpers STATIC ${helpers})
+target_compile_definitions(lastbit_test_helpers PRIVATE LASTBIT_SOURCE="${PROJECT_SOURCE_DIR}")
+target_link_libraries(lastbit_test_helpers PUBLIC lastbit_emulator GTest::gtest_main)
+
+# One program for each layer's folder of tests. Tests are glue, so they compile with little
+# optimisation, which is much quicker.
+foreach(layer numerics emulator verify)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*_test.cc)
+  if(sources)
+    add_executable(${layer}_test ${sources})
+    target_compile_options(${layer}_test PRIVATE -O1)
+    target_link_libraries(${layer}_test PRIVATE lastbit_${layer} lastbit_test_helpers
+                                                lastbit::multiprecision)
+    gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST)
+  endif()
+endforeach()
