@@ -151,6 +151,19 @@ void RoundArray(std::span<float> values, const Format& to, Overflow overflow) {
   }
 }
 
+void RoundArray(std::span<float> values, const Format& to, Rounding mode, Overflow overflow) {
+  if (to == kFp32 && overflow == Overflow::kNonFinite) return;
+  if (mode == Rounding::kNearestEven) return RoundArray(values, to, overflow);
+  if (to == kBf16 && LargestMagnitude(values) <= to.Max()) {
+    const uint32_t half = mode == Rounding::kTiesAway ? 0x8000 : 0;
+    for (float& value : values) {
+      value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + half) & 0xFFFF0000);
+    }
+  } else {
+    for (float& value : values) value = RoundTo(value, to, mode, overflow);
+  }
+}
+
 float LargestMagnitude(std::span<const float> values) {
   return std::bit_cast<float>(LASTBIT_DISPATCH(LargestMagnitudeBits)(values.data(), values.size()));
 }

@@ -15,6 +15,9 @@ void DecodeArray(const std::byte* codes, const Format& from, std::span<float> va
 // Rounds in place, to nearest even. Magnitudes beyond the format's range follow `overflow`.
 void RoundArray(std::span<float> values, const Format& to, Overflow overflow);
 
+// The same in any rounding mode.
+void RoundArray(std::span<float> values, const Format& to, Rounding mode, Overflow overflow);
+
 // The largest magnitude, or infinity if any value is infinite or NaN.
 float LargestMagnitude(std::span<const float> values);
 

@@ -30,6 +30,9 @@ constexpr int ExponentOf(double x) {
   return static_cast<int>(std::bit_cast<uint64_t>(x) >> 52 & 0x7FF) - 1023;
 }
 
+// The NaN that NVIDIA's instructions return.
+inline constexpr float kGpuNan = std::bit_cast<float>(0x7FFFFFFF);
+
 struct Format {
   std::string_view name;
   int exponent_bits;
@@ -44,6 +47,8 @@ struct Format {
   // The exponent of the smallest normal number.
   constexpr int MinExponent() const { return (specials == Specials::kExponentOnly ? 0 : 1) - bias; }
   constexpr double MinNormal() const { return Pow2(MinExponent()); }
+  // floor(log2 |x|), except that zero and subnormals keep the smallest normal exponent.
+  constexpr int StoredExponent(double x) const { return std::max(ExponentOf(x), MinExponent()); }
   // The largest relative error of rounding a normal number to nearest.
   constexpr double UnitRoundoff() const { return Pow2(-fraction_bits - 1); }
   // The largest error of rounding to nearest any number no larger than |x|.

@@ -3,46 +3,27 @@
 #include <array>
 #include <cmath>
 
+#include "numerics/cdna_units.h"
+
 namespace lastbit {
 namespace {
 
-constexpr float kNan = std::bit_cast<float>(0x7FFFFFFF);
 constexpr BlockRule kAmpereHalf{8, 24, 23, -132};
 constexpr BlockRule kAdaFp8{16, 13, 13, -132};
 constexpr BlockRule kHopperHalf{16, 25, 23, -133};
+constexpr BlockRule kHopperHalfK8{8, 25, 23, -133};
 constexpr BlockRule kHopperFp8{32, 13, 13, -133};
 constexpr BlockRule kBlackwellNarrow{32, 25, 23, -133};
 
-// Subnormals keep the smallest normal exponent.
-int StoredExponent(double x, const Format& format) {
-  return std::max(ExponentOf(x), format.MinExponent());
-}
-
 float Block(const BlockRule& rule, const Format& operands, std::span<const float> a,
             std::span<const float> b, float c) {
-  // Products of floats are exact in a double, and their sum cannot overflow it.
-  double unrounded = c;
-  int top = rule.exponent_floor;
-  if (c != 0) top = std::max(top, StoredExponent(c, kFp32));
+  std::array<BlockTerm, kBlackwellNarrow.length> terms;
   for (size_t k = 0; k < a.size(); ++k) {
-    unrounded += double{a[k]} * b[k];
+    terms[k] = {double{a[k]} * b[k], std::nullopt};
     if (a[k] == 0 || b[k] == 0) continue;
-    top = std::max(top, StoredExponent(a[k], operands) + StoredExponent(b[k], operands));
+    terms[k].exponent = operands.StoredExponent(a[k]) + operands.StoredExponent(b[k]);
   }
-  if (std::isnan(unrounded)) return kNan;
-  if (std::isinf(unrounded)) return static_cast<float>(unrounded);
-
-  const double to_quanta = Pow2(rule.kept_bits - top);
-  auto quanta = static_cast<int64_t>(c * to_quanta);
-  for (size_t k = 0; k < a.size(); ++k) {
-    quanta += static_cast<int64_t>(double{a[k]} * b[k] * to_quanta);
-  }
-  const double sum = static_cast<double>(quanta) / to_quanta;
-  if (std::fabs(sum) >= Pow2(128)) return sum > 0 ? INFINITY : -INFINITY;
-  const double last_place = Pow2(StoredExponent(sum, kFp32) - rule.result_bits);
-  // Through an integer, so that a sum chopped to zero is +0.
-  const auto places = static_cast<int64_t>(sum / last_place);
-  return static_cast<float>(static_cast<double>(places) * last_place);
+  return AddBlock(rule, std::span(terms).first(a.size()), c);
 }
 
 // One mma.sync.m16n8k32: two fp16 blocks from zero, over alternate pairs, then an IEEE add.
@@ -58,7 +39,7 @@ float Fp8OnHalfUnit(std::span<const float> a, std::span<const float> b, float c)
     }
     sum = Block(kHopperHalf, kFp16, left, right, sum);
   }
-  return std::isnan(sum + c) ? kNan : sum + c;
+  return std::isnan(sum + c) ? kGpuNan : sum + c;
 }
 
 template <typename Step>
@@ -78,6 +59,7 @@ std::optional<BlockRule> BlockRuleOf(MatrixUnit unit, const Format& operands) {
   if (operands.Bits() == 16) {
     if (unit == kAmpere || unit == kAda) return kAmpereHalf;
     if (unit == kHopperMma || unit == kHopperWgmma || unit == kBlackwell) return kHopperHalf;
+    if (unit == kHopperMmaK8) return kHopperHalfK8;
   }
   if (operands.Bits() == 8 && unit == kAda) return kAdaFp8;
   if (operands.Bits() == 8 && unit == kHopperWgmma) return kHopperFp8;
@@ -85,21 +67,55 @@ std::optional<BlockRule> BlockRuleOf(MatrixUnit unit, const Format& operands) {
   return std::nullopt;
 }
 
-float Dot(MatrixUnit unit, const Format& operands, std::span<const float> a,
-          std::span<const float> b, float c) {
-  if (const std::optional<BlockRule> rule = BlockRuleOf(unit, operands)) {
-    return Chain(rule->length, a, b, c, [&](auto left, auto right, float sum) {
-      return Block(*rule, operands, left, right, sum);
-    });
+float AddBlock(const BlockRule& rule, std::span<const BlockTerm> terms, float c) {
+  // The terms are exact in a double, and their sum cannot overflow it.
+  double unrounded = c;
+  int top = rule.exponent_floor;
+  if (c != 0) top = std::max(top, kFp32.StoredExponent(c));
+  for (const BlockTerm& term : terms) {
+    unrounded += term.value;
+    top = std::max(top, term.exponent.value_or(top));
   }
-  if (unit == MatrixUnit::kHopperMma && operands.Bits() == 8) {
-    return Chain(32, a, b, c, Fp8OnHalfUnit);
-  }
-  if (unit != MatrixUnit::kIeee) {
+  if (std::isnan(unrounded)) return kGpuNan;
+  if (std::isinf(unrounded)) return static_cast<float>(unrounded);
+
+  const double to_quanta = Pow2(rule.kept_bits - top);
+  auto quanta = static_cast<int64_t>(c * to_quanta);
+  for (const BlockTerm& term : terms) quanta += static_cast<int64_t>(term.value * to_quanta);
+  const double sum = static_cast<double>(quanta) / to_quanta;
+  if (std::fabs(sum) >= Pow2(128)) return sum > 0 ? INFINITY : -INFINITY;
+  const double last_place = Pow2(kFp32.StoredExponent(sum) - rule.result_bits);
+  // Through an integer, so that a sum chopped to zero is +0.
+  const auto places = static_cast<int64_t>(sum / last_place);
+  return static_cast<float>(static_cast<double>(places) * last_place);
+}
+
+bool HasInstruction(MatrixUnit unit, const Format& operands) {
+  using enum MatrixUnit;
+  if (unit == kIeee || operands.Bits() == 16 || BlockRuleOf(unit, operands)) return true;
+  return operands.Bits() == 8 && (unit == kHopperMma || unit == kCdna3);
+}
+
+int InstructionLength(MatrixUnit unit, const Format& operands) {
+  if (!HasInstruction(unit, operands)) {
     Refuse("there is no model of the matrix unit '{}' with {} operands", Name(unit), operands.name);
   }
-  for (size_t k = 0; k < a.size(); ++k) c = std::fma(a[k], b[k], c);
-  return c;
+  if (const std::optional<BlockRule> rule = BlockRuleOf(unit, operands)) return rule->length;
+  if (unit == MatrixUnit::kCdna2) return kCdna2BlockLength;
+  if (unit == MatrixUnit::kCdna3) return Cdna3BlockLength(operands);
+  return unit == MatrixUnit::kIeee ? 1 : 2 * kHopperHalf.length;
+}
+
+float Dot(MatrixUnit unit, const Format& operands, std::span<const float> a,
+          std::span<const float> b, float c) {
+  const std::optional<BlockRule> rule = BlockRuleOf(unit, operands);
+  return Chain(InstructionLength(unit, operands), a, b, c, [&](auto left, auto right, float sum) {
+    if (rule) return Block(*rule, operands, left, right, sum);
+    if (unit == MatrixUnit::kCdna2) return Cdna2Block(operands, left, right, sum);
+    if (unit == MatrixUnit::kCdna3) return Cdna3Block(operands, left, right, sum);
+    if (unit == MatrixUnit::kHopperMma) return Fp8OnHalfUnit(left, right, sum);
+    return std::fma(left[0], right[0], sum);
+  });
 }
 
 }  // namespace lastbit

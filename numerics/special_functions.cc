@@ -16,7 +16,6 @@ constexpr int kFractionBits = 23;
 constexpr int64_t kFractionMask = (int64_t{1} << kFractionBits) - 1;
 constexpr int kOffsetBits = 17;  // Of the position inside a table segment.
 constexpr int64_t kOffsetMask = (int64_t{1} << kOffsetBits) - 1;
-constexpr float kNan = std::bit_cast<float>(0x7FFFFFFF);
 
 // The hardware squares the offset with a multiplier that drops the low bits of each partial
 // product.
@@ -42,7 +41,7 @@ float Scaled(int64_t integer, int exponent) {
 }  // namespace
 
 float Ex2Ftz(float x) {
-  if (std::isnan(x)) return kNan;
+  if (std::isnan(x)) return kGpuNan;
   if (x >= 128) return INFINITY;
   if (x <= -127) return 0;
   // Fixed point. A negative argument is complemented rather than negated, unless it is an integer.
@@ -65,7 +64,7 @@ float Ex2(float x) {
 
 float Lg2Ftz(float x) {
   if (std::fabs(x) < FLT_MIN) return -INFINITY;
-  if (!(x > 0)) return kNan;
+  if (!(x > 0)) return kGpuNan;
   if (std::isinf(x)) return x;
   if (x == 1) return 0;
   constexpr int kPoint = 36;
@@ -81,7 +80,7 @@ float Lg2Ftz(float x) {
 }
 
 float RcpFtz(float x) {
-  if (std::isnan(x)) return kNan;
+  if (std::isnan(x)) return kGpuNan;
   if (std::fabs(x) < FLT_MIN) return std::copysign(INFINITY, x);
   if (std::isinf(x)) return std::copysign(0.0F, x);
   // This table has twice as many segments, so its offsets are a bit shorter.
@@ -97,7 +96,7 @@ float DivFull(float a, float b) {
   // Scaling both sides keeps the reciprocal normal.
   const float scale = std::fabs(b) < FLT_MIN ? 0x1p24F : std::fabs(b) > 0x1p126F ? 0.25F : 1.0F;
   const float quotient = (a * scale) * RcpFtz(b * scale);
-  return std::isnan(quotient) ? kNan : quotient;
+  return std::isnan(quotient) ? kGpuNan : quotient;
 }
 
 }  // namespace lastbit

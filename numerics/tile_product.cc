@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "numerics/wide_product.h"
 #include "support/simd_targets.h"
 
 #ifndef LASTBIT_TILE_PRODUCT_ONCE
@@ -259,7 +260,7 @@ void Multiply(const TileProduct& product, float* sums) {
   if (product.unit == MatrixUnit::kIeee) return MultiplyWithFma(product, sums);
   const std::optional<BlockRule> rule = BlockRuleOf(product.unit, product.operands);
   if (!rule || (int64_t{rule->length} << (rule->kept_bits + 2)) > (int64_t{1} << 31)) {
-    return FinishSlowly(product, 0, sums);
+    return MultiplyTileWidely(product, sums);
   }
   if (rule->length == 8) return MultiplyBlocks<8>(product, *rule, sums);
   if (rule->length == 16) return MultiplyBlocks<16>(product, *rule, sums);

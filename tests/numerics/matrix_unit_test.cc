@@ -51,7 +51,10 @@ constexpr Pairing kPairings[] = {
     {MatrixUnit::kHopperWgmma, kE4m3}, {MatrixUnit::kHopperWgmma, kE5m2},
     {MatrixUnit::kHopperMma, kE4m3},   {MatrixUnit::kAmpere, kBf16},
     {MatrixUnit::kAda, kE4m3},         {MatrixUnit::kBlackwell, kE4m3},
-    {MatrixUnit::kIeee, kBf16}};
+    {MatrixUnit::kIeee, kBf16},        {MatrixUnit::kHopperMmaK8, kBf16},
+    {MatrixUnit::kCdna2, kFp16},       {MatrixUnit::kCdna2, kBf16},
+    {MatrixUnit::kCdna3, kBf16},       {MatrixUnit::kCdna3, kFp16},
+    {MatrixUnit::kCdna3, kE4m3Fnuz},   {MatrixUnit::kCdna3, kE5m2Fnuz}};
 
 // By turns: ordinary values, any code at all, the largest significand, and tiny sparse values.
 std::vector<float> Operands(Random& random, const Format& format, int kind, size_t count) {
