@@ -62,6 +62,7 @@ struct AttentionProblem {
   // Inputs of a split plan.
   std::optional<int64_t> num_kv_splits;
   std::optional<int64_t> processor_count;
+  int64_t lists_per_request = 1;  // With top-k lists, the tokens of each request that was passed.
 
   std::vector<std::string> notes;  // What was assumed or ignored in reading the case.
 

@@ -154,6 +154,19 @@ void ResolvePageLists(const Case& source, const Geometry& geometry, AttentionPro
   }
 }
 
+// 1 unless the case says that every request has the same number of tokens.
+int64_t ListsPerRequest(const Case& source, const Geometry& geometry, int64_t tokens) {
+  if (geometry.tokens_per_request > 0) return geometry.tokens_per_request;
+  if (source.Find("qo_indptr") == nullptr) return 1;
+  const Integers offsets = ReadList(source, "qo_indptr");
+  const int64_t requests = std::ssize(offsets) - 1;
+  if (requests < 1 || tokens < requests || tokens % requests != 0) return 1;
+  for (int64_t i = 0; i <= requests; ++i) {
+    if (offsets[i] != i * (tokens / requests)) return 1;
+  }
+  return tokens / requests;
+}
+
 void ResolveTopK(const Case& source, const Geometry& geometry, const Conventions& conventions,
                  AttentionProblem& problem) {
   const Tensor& tensor = source.Require("topk_indices");
@@ -170,6 +183,7 @@ void ResolveTopK(const Case& source, const Geometry& geometry, const Conventions
   problem.sparse = true;
   problem.causal = false;  // A list already says all that its token sees.
   problem.top_k = width;
+  problem.lists_per_request = ListsPerRequest(source, geometry, problem.tokens);
   for (int64_t token = 0; token < problem.tokens; ++token) {
     if (lengths[token] < 0 || lengths[token] > width) {
       Refuse("tensor 'topk_length' holds {} at [{}], out of range for lists of {}", lengths[token],

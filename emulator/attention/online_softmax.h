@@ -1,0 +1,36 @@
+// A kernel's main loop: one split of the keys, tile by tile, for one tile of rows.
+#pragma once
+
+#include "emulator/attention/operands.h"
+#include "emulator/attention/row_sum.h"
+#include "emulator/attention/softmax_steps.h"
+#include "emulator/attention/split_plan.h"
+
+namespace lastbit {
+
+// What stays the same throughout a replay.
+struct ReplaySetting {
+  const AttentionProblem& problem;
+  const Recipe& recipe;
+  OperandPlan operands;
+  ScoreUnits units;
+  MultiplyFunction multiply;
+};
+
+// The state at the end of a split. A row that saw no key has a sum of zero.
+struct SplitState {
+  Lanes max = {};
+  Lanes sum = {};
+  Array<float> out;  // O, laid out [column][kTileRows]. Empty if no row saw a key.
+
+  // With Accumulation::kFusedFinish, each row's last tile is kept apart: its O is
+  // out * last_factor + last_tile.
+  Array<float> last_tile;
+  Lanes last_factor = {};
+};
+
+// A row's result does not depend on the other rows: tiles past its causal limit leave it as it is.
+SplitState ReplaySplit(const ReplaySetting& setting, const RowTile& rows,
+                       const Array<float>& queries, const Split& split);
+
+}  // namespace lastbit

@@ -1,0 +1,116 @@
+#include "emulator/attention/operands.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace lastbit {
+namespace {
+
+// The scale of the leading `width` elements, if they all have the same one.
+std::optional<float> SingleScale(const RowSource& source, int width) {
+  const float scale = source.parts.front().scale.value_or(1.0F);
+  for (const RowPart& part : source.parts) {
+    if (width <= 0) break;
+    if (part.group_scales || part.scale.value_or(1.0F) != scale) return std::nullopt;
+    width -= part.width;
+  }
+  return scale;
+}
+
+const Format& Wider(const Format& a, const Format& b) { return b.Bits() > a.Bits() ? b : a; }
+
+// Narrow operands are widened if the unit cannot take them, and fp32 bypasses it.
+Instruction InstructionFor(MatrixUnit unit, const Format& operands) {
+  if (operands == kFp32) return {MatrixUnit::kIeee, kFp32};
+  return {unit, HasInstruction(unit, operands) ? operands : kFp16};
+}
+
+// A remainder shorter than 32 keeps its order.
+void Interleave(std::span<float> row) {
+  for (size_t first = 0; first + 32 <= row.size(); first += 32) {
+    std::array<float, 32> run;
+    for (int k = 0; k < 32; ++k) run[InterleavedIndex(k)] = row[first + k];
+    std::copy(run.begin(), run.end(), &row[first]);
+  }
+}
+
+}  // namespace
+
+OperandPlan::OperandPlan(const AttentionProblem& problem, const Recipe& recipe)
+    : dequantized(Wider(problem.query_format, FormatOf(recipe.operand_type, problem.query_format))),
+      form(recipe.cache_scale == CacheScale::kRoundedScale ? Dequantization::kRoundedScale
+                                                           : Dequantization::kRounded) {
+  weights = FormatOf(recipe.weight_type, dequantized);
+  const std::optional<float> of_queries = SingleScale(problem.queries, problem.qk_width);
+  const std::optional<float> of_keys = SingleScale(problem.keys, problem.qk_width);
+  const std::optional<float> of_values = SingleScale(problem.values, problem.value_width);
+  const bool rounds = recipe.cache_scale <= CacheScale::kRoundedScale && dequantized.Bits() == 16;
+  const bool scaled = problem.keys.IsScaled() || problem.values.IsScaled();
+  folds_query_scale = of_queries.has_value();
+  folds_cache_scale =
+      of_keys && of_values && (!scaled || (!rounds && recipe.cache_scale != CacheScale::kFp32));
+  score_scale = of_queries.value_or(1.0F);
+  if (folds_cache_scale) {
+    score_scale *= of_keys.value_or(1.0F);
+    value_scale = of_values.value_or(1.0F);
+  } else if (!rounds) {
+    form = Dequantization::kExact;
+  }
+
+  Format operands = folds_query_scale && form != Dequantization::kExact ? dequantized : kFp32;
+  for (const RowSource* source : {&problem.keys, &problem.values}) {
+    for (const RowPart& part : source->parts) operands = Wider(operands, part.format);
+  }
+  scores = InstructionFor(recipe.matrix_unit, operands);
+  values = InstructionFor(recipe.matrix_unit, Wider(operands, weights));
+}
+
+Array<float> ReadQueries(const AttentionProblem& problem, const Recipe& recipe,
+                         const OperandPlan& plan, const RowTile& tile) {
+  Array<float> queries(static_cast<size_t>(problem.qk_width) * kTileRows);
+  std::vector<float> row(problem.qk_width);
+  for (int lane = 0; lane < tile.size; ++lane) {
+    if (tile.visible[lane] == 0) continue;
+    if (plan.folds_query_scale) {
+      problem.queries.ReadElements(tile.rows[lane], row);
+    } else {
+      problem.queries.ReadOperands(tile.rows[lane], Dequantization::kExact, kFp32, row);
+    }
+    if (recipe.interleaved) Interleave(row);
+    for (size_t k = 0; k < row.size(); ++k) queries[k * kTileRows + lane] = row[k];
+  }
+  return queries;
+}
+
+void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const OperandPlan& plan,
+                   const RowTile& tile, int64_t first, int count) {
+  const int block =
+      recipe.interleaved ? 32 : InstructionLength(plan.values.unit, plan.values.operands);
+  depth_ = (count + block - 1) / block * block;
+  shared_ = !recipe.interleaved &&
+            problem.keys.parts.front().tensor == problem.values.parts.front().tensor;
+  value_stride_ = shared_ ? problem.qk_width : problem.value_width;
+  const size_t key_width = problem.qk_width;
+  const size_t value_width = problem.value_width;
+  keys_.resize(std::max(keys_.size(), depth_ * key_width));
+  if (!shared_) values_.resize(std::max(values_.size(), depth_ * value_width));
+  present_.assign(count, 0);
+
+  for (int index = 0; index < depth_; ++index) {
+    const int64_t row = index < count ? KeyRow(problem, tile, first + index) : kNoKey;
+    const auto read = [&](const RowSource& source, std::span<float> out) {
+      if (row == kNoKey) return std::fill(out.begin(), out.end(), 0.0F);
+      if (plan.folds_cache_scale) return source.ReadElements(row, out);
+      source.ReadOperands(row, plan.form, plan.dequantized, out);
+    };
+    if (row != kNoKey) present_[index] = 1;
+    const std::span<float> key(&keys_[index * key_width], key_width);
+    read(problem.keys, key);
+    if (recipe.interleaved) Interleave(key);
+    if (shared_) continue;
+    const size_t place = recipe.interleaved ? InterleavedIndex(index) : index;
+    read(problem.values, {&values_[place * value_width], value_width});
+  }
+}
+
+}  // namespace lastbit

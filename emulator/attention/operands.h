@@ -1,0 +1,63 @@
+// What a recipe feeds its matrix unit: formats, scales, and the rows of one tile at a time.
+#pragma once
+
+#include <span>
+
+#include "emulator/attention/problem.h"
+#include "emulator/attention/recipe.h"
+#include "support/simd.h"
+
+namespace lastbit {
+
+struct Instruction {
+  MatrixUnit unit;
+  Format operands;
+};
+
+// The recipe's choices, settled for the types of one problem.
+struct OperandPlan {
+  OperandPlan(const AttentionProblem& problem, const Recipe& recipe);
+
+  Instruction scores;
+  Instruction values;
+  Format weights;
+  Format dequantized;  // What a scaled cache is rounded to.
+  Dequantization form;
+  bool folds_query_scale;
+  bool folds_cache_scale;
+  float score_scale = 1;  // The folded scales of queries and keys.
+  float value_scale = 1;  // The folded scale of the values.
+};
+
+// Where product k of a run stands in the order of an `interleaved` recipe.
+constexpr int64_t InterleavedIndex(int64_t k) {
+  return k / 32 * 32 + k / 2 % 2 * 16 + k % 32 / 4 * 2 + k % 2;
+}
+
+// The queries of `tile`, laid out [element][kTileRows]. Rows that see no key are zero.
+Array<float> ReadQueries(const AttentionProblem& problem, const Recipe& recipe,
+                         const OperandPlan& plan, const RowTile& tile);
+
+// The keys and values of one tile. Rows that hold no key, and those that pad the tile to whole
+// instructions, are zero.
+class KeyTile {
+ public:
+  void Read(const AttentionProblem& problem, const Recipe& recipe, const OperandPlan& plan,
+            const RowTile& tile, int64_t first, int count);
+
+  const float* Keys() const { return keys_.data(); }  // [key][qk_width]
+  const float* Values() const { return shared_ ? keys_.data() : values_.data(); }
+  int ValueStride() const { return value_stride_; }
+  int Depth() const { return depth_; }  // The rows of Values(), with padding.
+  bool HasKey(int index) const { return index < std::ssize(present_) && present_[index] != 0; }
+
+ private:
+  Array<float> keys_;
+  Array<float> values_;
+  std::vector<char> present_;
+  bool shared_ = false;  // The values are the leading part of the keys.
+  int value_stride_ = 0;
+  int depth_ = 0;
+};
+
+}  // namespace lastbit

@@ -1,0 +1,323 @@
+// The order of a kernel's arithmetic. docs/recipes.md describes every field.
+//
+// S is a raw dot product, c is sm_scale * log2(e), m the running maximum, a the factor that
+// rescales earlier tiles, p a weight, l the sum of the weights and O the unnormalised output.
+#pragma once
+
+#include <cmath>
+
+#include "emulator/attention/problem.h"
+#include "numerics/matrix_unit.h"
+
+namespace lastbit {
+
+// `kSame` is the type that the kernel already has at that place: the query's for operands, the
+// operands' for weights and the output's for partial results.
+enum class ValueType { kSame, kFp32, kBf16, kFp16, kE4m3, kE4m3Fnuz, kE5m2 };
+constexpr auto NamesOf(ValueType) {
+  return Names("same", "fp32", "bf16", "fp16", "e4m3fn", "e4m3fnuz", "e5m2");
+}
+const Format& FormatOf(ValueType type, const Format& same);
+
+// What becomes of a cache's scales.
+enum class CacheScale {
+  kRounded,       // The operand is r(x * s).
+  kRoundedScale,  // r(x * r(s))
+  kFp32,          // x * s in fp32, which no matrix unit takes.
+  kFolded,        // The operand is x, and s goes into c and the output: (O / l) * s.
+  kFoldedEarly,   // The same, but O * (s / l).
+};
+constexpr auto NamesOf(CacheScale) {
+  return Names("rounded", "rounded-scale", "fp32", "folded", "folded-early");
+}
+
+enum class Traversal {
+  kForward,
+  kBackward,
+  kPaired,        // Forward in pairs. The right half of O takes the second tile of a pair first.
+  kPairedDirect,  // The same, but that half's factor is one exp instead of the product of two.
+};
+constexpr auto NamesOf(Traversal) {
+  return Names("forward", "backward", "paired", "paired-direct");
+}
+
+enum class ScoreOrder { kLatentFirst, kRopeFirst, kSeparate };
+constexpr auto NamesOf(ScoreOrder) { return Names("latent-first", "rope-first", "separate"); }
+
+// The scores of which m is the maximum.
+enum class ScoreScale {
+  kRaw,               // S
+  kNatural,           // S * sm_scale
+  kBase2,             // S * c
+  kNaturalThenBase2,  // (S * sm_scale) * log2(e)
+};
+constexpr auto NamesOf(ScoreScale) { return Names("raw", "natural", "base2", "natural-base2"); }
+
+// How c is made.
+enum class ScaleProduct {
+  kFp32,       // fp32(sm_scale) * fp32(log2 e)
+  kFp64,       // fp32(sm_scale) * log2 e, rounded once.
+  kUnrounded,  // sm_scale * log2 e, rounded once.
+};
+constexpr auto NamesOf(ScaleProduct) { return Names("fp32", "fp64", "unrounded"); }
+
+// The argument of exp for a score x, k being what is left of the scale.
+enum class Exponent {
+  kDifference,       // (x - m) * k
+  kUnfused,          // x * k - m * k
+  kFused,            // fma(x, k, -m * k). If k is 1, the product that made x is fused instead.
+  kFusedDifference,  // (x - m) * k, with the product that made x fused into the difference.
+};
+constexpr auto NamesOf(Exponent) {
+  return Names("difference", "unfused", "fused", "fused-difference");
+}
+
+// The `kExact` functions are correctly rounded.
+enum class ExpFunction { kEx2Ftz, kEx2, kExpf, kExactExp2, kExactExp };
+constexpr auto NamesOf(ExpFunction) {
+  return Names("ex2-ftz", "ex2", "expf", "exact-exp2", "exact-exp");
+}
+
+enum class LogFunction { kLg2, kLogf, kLog2f, kExactLog2, kExactLog };
+constexpr auto NamesOf(LogFunction) {
+  return Names("lg2", "logf", "log2f", "exact-log2", "exact-log");
+}
+
+enum class Division {
+  kRcp,         // Times the special-function unit's reciprocal.
+  kReciprocal,  // Times the correctly rounded reciprocal.
+  kDivide,
+};
+constexpr auto NamesOf(Division) { return Names("rcp", "reciprocal", "divide"); }
+
+// The terms that a lane adds to its sum.
+enum class SumTerms {
+  kSingles,
+  kPairs,       // p0 + p1
+  kMatrixUnit,  // A product of the rounded weights with ones, in place of lanes.
+};
+constexpr auto NamesOf(SumTerms) { return Names("singles", "pairs", "matrix-unit"); }
+
+// With t the sum of a tile's terms.
+enum class SumUpdate {
+  kFused,         // fma(l, a, t)
+  kUnfused,       // l * a + t
+  kRunning,       // l * a, and then each term in turn.
+  kRunningFused,  // The same, with the first term fused.
+};
+constexpr auto NamesOf(SumUpdate) { return Names("fused", "unfused", "running", "running-fused"); }
+
+// A butterfly with rising or falling distances (xor 1, 2 or xor 2, 1), or one after another.
+enum class Reduction { kRising, kFalling, kSequential };
+constexpr auto NamesOf(Reduction) { return Names("rising", "falling", "sequential"); }
+
+// With T a tile's own product of weights and values.
+enum class Accumulation {
+  kChained,      // O * a is the matrix unit's c.
+  kUnfused,      // O * a + T
+  kFused,        // fma(O, a, T)
+  kFusedFinish,  // The same, but the last tile also normalises: fma(T, 1 / l, O * (a / l)).
+};
+constexpr auto NamesOf(Accumulation) {
+  return Names("chained", "unfused", "fused", "fused-finish");
+}
+
+// How m and log l, each times its factor into the LSE's base, are added.
+enum class LseForm {
+  kUnfused,
+  kFusedMax,
+  kFusedLog,
+  kDividedMax,     // m / log2(e) in place of m * ln 2.
+  kBase2,          // Added in base 2, and then converted.
+  kBase2FusedMax,  // Likewise.
+};
+constexpr auto NamesOf(LseForm) {
+  return Names("unfused", "fused-max", "fused-log", "divided-max", "base2", "base2-fused-max");
+}
+
+enum class SplitPlan {
+  kNone,
+  kEven,        // A given number of equal ranges.
+  kChunks,      // Ranges of a given length.
+  kRoundRobin,  // Tiles dealt out in turn.
+  kBalanced,    // Ranges of one length, chosen from the whole batch's load.
+  kPacked,      // Requests packed in order into equal budgets, one a processor.
+  kCapped,      // Equal ranges, as many as length and idle processors allow.
+  kWaves,       // Equal ranges, as few as nearly fill whole waves of blocks.
+};
+constexpr auto NamesOf(SplitPlan) {
+  return Names("none", "even", "chunks", "round-robin", "balanced", "packed", "capped", "waves");
+}
+
+enum class Merge {
+  kOnline,     // One part at a time against a running maximum, then one division.
+  kGlobalMax,  // Weights against the largest LSE, then one division.
+  kGlobalLse,  // Weights against the merged LSE, and no division.
+  kPairwise,   // One part at a time, normalised and stored after each.
+};
+constexpr auto NamesOf(Merge) { return Names("online", "global-max", "global-lse", "pairwise"); }
+
+// Which product of o * f1 + part * f2 is fused into the sum.
+enum class MergeFusion { kOld, kNew, kNone };
+constexpr auto NamesOf(MergeFusion) { return Names("old", "new", "none"); }
+
+enum class SinkStage {
+  kDenominator,    // Added to l, or to the merged LSE.
+  kMerge,          // One last part of the merge, even in a row that is not split.
+  kAfterRounding,  // Applied to the rounded output, which is rounded again.
+};
+constexpr auto NamesOf(SinkStage) { return Names("denominator", "merge", "after-rounding"); }
+
+enum class EmptyOutput { kZero, kNan };
+constexpr auto NamesOf(EmptyOutput) { return Names("zero", "nan"); }
+
+enum class EmptyLse { kMinusInfinity, kPlusInfinity, kZero };
+constexpr auto NamesOf(EmptyLse) { return Names("-inf", "+inf", "zero"); }
+
+// The defaults are a plain Hopper kernel that does not split.
+struct Recipe {
+  // Operands and the two products.
+  MatrixUnit matrix_unit = MatrixUnit::kHopperMma;
+  ValueType operand_type = ValueType::kSame;
+  CacheScale cache_scale = CacheScale::kRounded;
+  int tile = 64;
+  Traversal traversal = Traversal::kForward;
+  ScoreOrder score_order = ScoreOrder::kLatentFirst;
+  int odd_tile_start = 0;    // The element at which every second tile's dot products start.
+  int score_parts = 1;       // Equal ranges of a dot product, summed apart and added in order.
+  bool interleaved = false;  // Of every 32 products, those with k mod 4 < 2 come first.
+  Accumulation accumulation = Accumulation::kChained;
+  bool flush_subnormals = false;  // In the fp32 arithmetic outside the matrix unit.
+
+  // From scores to weights.
+  ScoreScale score_scale = ScoreScale::kBase2;
+  ScaleProduct scale_product = ScaleProduct::kFp32;
+  Exponent weight_exponent = Exponent::kFused;
+  Exponent rescale_exponent = Exponent::kDifference;
+  ExpFunction exp = ExpFunction::kEx2Ftz;
+  float mask_score = -INFINITY;  // Stands in for S.
+  float initial_max = -INFINITY;
+  float rescale_threshold = 0;  // m stays unless it would rise by more, in powers of two.
+  ValueType weight_type = ValueType::kSame;
+  Rounding weight_rounding = Rounding::kNearestEven;
+  float weight_scale = 1;  // Weights are multiplied by this before they are rounded.
+
+  // The row sum. A tile is cut into groups, whose keys are dealt out to lanes in runs.
+  bool sum_rounded = false;
+  SumTerms sum_terms = SumTerms::kSingles;
+  SumUpdate sum_update = SumUpdate::kFused;
+  bool sum_each_tile = false;  // Lanes and groups are added in every tile, and not at the end.
+  int sum_group = 0;           // 0 is the whole tile.
+  int sum_lanes = 4;
+  int sum_run = 2;
+  Reduction lane_order = Reduction::kRising;
+  Reduction group_order = Reduction::kSequential;
+
+  // The end of a split.
+  Division division = Division::kRcp;
+  LogFunction log = LogFunction::kLg2;
+  LseForm lse_form = LseForm::kUnfused;
+  Rounding output_rounding = Rounding::kNearestEven;
+
+  // Splits. The case's num_kv_splits and processor_count outrank the counts here.
+  SplitPlan split_plan = SplitPlan::kNone;
+  int split_count = 0;  // 0 leaves the choice to the plan.
+  int split_length = 0;
+  int split_granule = 1;
+  int split_overhead = 0;
+  int split_tail = 0;  // A last range no longer than this joins the one before.
+  int split_rows = 64;
+  bool split_lists_alike = false;  // The top-k lists of a request's tokens share one plan.
+  int processor_count = 132;
+
+  // The merge.
+  ValueType partial_type = ValueType::kFp32;
+  bool normalized_partials = true;  // Otherwise a split hands on O, m and l.
+  Merge merge = Merge::kOnline;
+  int merge_online_up_to = 0;  // This many parts or fewer are merged online whatever `merge` is.
+  LseBase merge_base = LseBase::kTwo;
+  ExpFunction merge_exp = ExpFunction::kEx2Ftz;
+  LogFunction merge_log = LogFunction::kLg2;
+  int merge_lanes = 1;
+  MergeFusion merge_fusion = MergeFusion::kOld;
+  Division merge_division = Division::kRcp;
+  Rounding merge_rounding = Rounding::kNearestEven;
+
+  SinkStage sink = SinkStage::kDenominator;
+  EmptyOutput empty_output = EmptyOutput::kZero;
+  EmptyLse empty_lse = EmptyLse::kMinusInfinity;
+
+  bool IsPaired() const {
+    return traversal == Traversal::kPaired || traversal == Traversal::kPairedDirect;
+  }
+
+  bool operator==(const Recipe&) const = default;
+};
+
+// Calls `visit(key, field)` with each field's name in a profile. `R` is Recipe or const Recipe.
+template <class R, class Visit>
+void ForEachField(R& recipe, Visit&& visit) {
+  visit("matrix_unit", recipe.matrix_unit);
+  visit("operand_type", recipe.operand_type);
+  visit("cache_scale", recipe.cache_scale);
+  visit("tile", recipe.tile);
+  visit("traversal", recipe.traversal);
+  visit("score_order", recipe.score_order);
+  visit("odd_tile_start", recipe.odd_tile_start);
+  visit("score_parts", recipe.score_parts);
+  visit("interleaved", recipe.interleaved);
+  visit("accumulation", recipe.accumulation);
+  visit("flush_subnormals", recipe.flush_subnormals);
+  visit("score_scale", recipe.score_scale);
+  visit("scale_product", recipe.scale_product);
+  visit("weight_exponent", recipe.weight_exponent);
+  visit("rescale_exponent", recipe.rescale_exponent);
+  visit("exp", recipe.exp);
+  visit("mask_score", recipe.mask_score);
+  visit("initial_max", recipe.initial_max);
+  visit("rescale_threshold", recipe.rescale_threshold);
+  visit("weight_type", recipe.weight_type);
+  visit("weight_rounding", recipe.weight_rounding);
+  visit("weight_scale", recipe.weight_scale);
+  visit("sum_rounded", recipe.sum_rounded);
+  visit("sum_terms", recipe.sum_terms);
+  visit("sum_update", recipe.sum_update);
+  visit("sum_each_tile", recipe.sum_each_tile);
+  visit("sum_group", recipe.sum_group);
+  visit("sum_lanes", recipe.sum_lanes);
+  visit("sum_run", recipe.sum_run);
+  visit("lane_order", recipe.lane_order);
+  visit("group_order", recipe.group_order);
+  visit("division", recipe.division);
+  visit("log", recipe.log);
+  visit("lse_form", recipe.lse_form);
+  visit("output_rounding", recipe.output_rounding);
+  visit("split_plan", recipe.split_plan);
+  visit("split_count", recipe.split_count);
+  visit("split_length", recipe.split_length);
+  visit("split_granule", recipe.split_granule);
+  visit("split_overhead", recipe.split_overhead);
+  visit("split_tail", recipe.split_tail);
+  visit("split_rows", recipe.split_rows);
+  visit("split_lists_alike", recipe.split_lists_alike);
+  visit("processor_count", recipe.processor_count);
+  visit("partial_type", recipe.partial_type);
+  visit("normalized_partials", recipe.normalized_partials);
+  visit("merge", recipe.merge);
+  visit("merge_online_up_to", recipe.merge_online_up_to);
+  visit("merge_base", recipe.merge_base);
+  visit("merge_exp", recipe.merge_exp);
+  visit("merge_log", recipe.merge_log);
+  visit("merge_lanes", recipe.merge_lanes);
+  visit("merge_fusion", recipe.merge_fusion);
+  visit("merge_division", recipe.merge_division);
+  visit("merge_rounding", recipe.merge_rounding);
+  visit("sink", recipe.sink);
+  visit("empty_output", recipe.empty_output);
+  visit("empty_lse", recipe.empty_lse);
+}
+
+// Refuses values out of range, and fields that contradict each other.
+void Validate(const Recipe& recipe);
+
+}  // namespace lastbit

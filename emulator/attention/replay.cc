@@ -1,0 +1,68 @@
+#include "emulator/attention/replay.h"
+
+#include <algorithm>
+
+#include "emulator/attention/epilogue.h"
+
+namespace lastbit {
+namespace {
+
+ReplaySetting SettingOf(const AttentionProblem& problem, const Recipe& recipe,
+                        MultiplyFunction multiply) {
+  Validate(recipe);
+  const OperandPlan operands(problem, recipe);
+  return {problem, recipe, operands, {recipe, problem.sm_scale, operands.score_scale}, multiply};
+}
+
+AttentionOutputs ReplayWith(MultiplyFunction multiply, const AttentionProblem& problem,
+                            const Recipe& recipe, const Execution& execution) {
+  const Replayer replayer(problem, recipe, multiply);
+  const std::vector<RowTile> tiles = RowTiles(problem);
+  const int64_t width = problem.value_width;
+  AttentionOutputs outputs{std::vector<float>(problem.Rows() * width),
+                           std::vector<float>(problem.Rows())};
+  ForEachTask(TileCosts(problem, tiles), execution, [&](int64_t index, int threads) {
+    const RowTile& tile = tiles[index];
+    const AttentionOutputs own = replayer.Run(tile, threads);
+    for (int lane = 0; lane < tile.size; ++lane) {
+      std::copy_n(&own.out[lane * width], width, &outputs.out[tile.rows[lane] * width]);
+      outputs.lse[tile.rows[lane]] = own.lse[lane];
+    }
+  });
+  return outputs;
+}
+
+}  // namespace
+
+Replayer::Replayer(const AttentionProblem& problem, const Recipe& recipe, MultiplyFunction multiply)
+    : setting_(SettingOf(problem, recipe, multiply)), splits_(PlanSplits(problem, recipe)) {}
+
+AttentionOutputs Replayer::Run(const RowTile& tile, int threads) const {
+  const AttentionProblem& problem = setting_.problem;
+  const Array<float> queries = ReadQueries(problem, setting_.recipe, setting_.operands, tile);
+  const std::vector<Split>& splits = SplitsOf(tile);
+  std::vector<SplitState> states(splits.size());
+  ParallelFor(std::ssize(splits), threads,
+              [&](int64_t i) { states[i] = ReplaySplit(setting_, tile, queries, splits[i]); });
+
+  const size_t width = problem.value_width;
+  AttentionOutputs outputs{std::vector<float>(tile.size * width), std::vector<float>(tile.size)};
+  for (int lane = 0; lane < tile.size; ++lane) {
+    const auto head = static_cast<int>(tile.rows[lane] % problem.heads);
+    outputs.lse[lane] = FinishRow(setting_, states, lane, head,
+                                  std::span(outputs.out).subspan(lane * width, width));
+  }
+  return outputs;
+}
+
+AttentionOutputs Replay(const AttentionProblem& problem, const Recipe& recipe,
+                        const Execution& execution) {
+  return ReplayWith(MultiplyTile, problem, recipe, execution);
+}
+
+AttentionOutputs ReplaySlowly(const AttentionProblem& problem, const Recipe& recipe,
+                              const Execution& execution) {
+  return ReplayWith(MultiplyTileSlowly, problem, recipe, execution);
+}
+
+}  // namespace lastbit

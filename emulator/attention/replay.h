@@ -1,0 +1,36 @@
+// The emulator: what a kernel that follows a recipe returns, bit for bit.
+#pragma once
+
+#include <vector>
+
+#include "emulator/attention/online_softmax.h"
+#include "emulator/attention/problem.h"
+#include "emulator/attention/recipe.h"
+#include "support/parallel.h"
+
+namespace lastbit {
+
+AttentionOutputs Replay(const AttentionProblem& problem, const Recipe& recipe,
+                        const Execution& execution);
+
+// The same bits, with every matrix product from the slow model of its unit.
+AttentionOutputs ReplaySlowly(const AttentionProblem& problem, const Recipe& recipe,
+                              const Execution& execution);
+
+// Replays single tiles of rows. `problem` and `recipe` must outlive it.
+class Replayer {
+ public:
+  Replayer(const AttentionProblem& problem, const Recipe& recipe,
+           MultiplyFunction multiply = MultiplyTile);
+
+  // The outputs of the tile's rows, in its order.
+  AttentionOutputs Run(const RowTile& tile, int threads) const;
+
+  const std::vector<Split>& SplitsOf(const RowTile& tile) const { return splits_[tile.request]; }
+
+ private:
+  ReplaySetting setting_;
+  std::vector<std::vector<Split>> splits_;
+};
+
+}  // namespace lastbit

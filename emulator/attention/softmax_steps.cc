@@ -1,0 +1,149 @@
+#include "emulator/attention/softmax_steps.h"
+
+#include <numbers>
+
+#include "numerics/cuda_math.h"
+#include "numerics/special_functions.h"
+
+namespace lastbit {
+namespace {
+
+constexpr float kLog2e = std::numbers::log2e_v<float>;
+constexpr float kLn2 = std::numbers::ln2_v<float>;
+
+float Base2Scale(ScaleProduct product, double sm_scale) {
+  const auto rounded = static_cast<float>(sm_scale);
+  if (product == ScaleProduct::kFp32) return rounded * kLog2e;
+  return static_cast<float>((product == ScaleProduct::kFp64 ? rounded : sm_scale) *
+                            std::numbers::log2e);
+}
+
+template <typename Argument>
+void ForEachScore(std::span<float> scores, const Argument& argument) {
+  for (size_t first = 0; first < scores.size(); first += kTileRows) {
+    for (int row = 0; row < kTileRows; ++row) {
+      float& score = scores[first + row];
+      score = score == -INFINITY ? score : argument(score, row);
+    }
+  }
+}
+
+}  // namespace
+
+float BaseFactor(LseBase from, LseBase to) {
+  return from == to ? 1 : to == LseBase::kTwo ? kLog2e : kLn2;
+}
+
+LseBase BaseOf(ExpFunction function) {
+  const bool natural = function == ExpFunction::kExpf || function == ExpFunction::kExactExp;
+  return natural ? LseBase::kE : LseBase::kTwo;
+}
+
+LseBase BaseOf(LogFunction function) {
+  const bool natural = function == LogFunction::kLogf || function == LogFunction::kExactLog;
+  return natural ? LseBase::kE : LseBase::kTwo;
+}
+
+float Exp(ExpFunction function, float x) {
+  switch (function) {
+    case ExpFunction::kEx2Ftz:
+      return Ex2Ftz(x);
+    case ExpFunction::kEx2:
+      return Ex2(x);
+    case ExpFunction::kExpf:
+      return CudaExpf(x);
+    case ExpFunction::kExactExp2:
+      return static_cast<float>(std::exp2(double{x}));
+    case ExpFunction::kExactExp:
+      break;
+  }
+  return static_cast<float>(std::exp(double{x}));
+}
+
+void ExpArray(ExpFunction function, std::span<float> values) {
+  for (float& value : values) value = Exp(function, value);
+}
+
+float Log(LogFunction function, float x) {
+  switch (function) {
+    case LogFunction::kLg2:
+      return Lg2Ftz(x);
+    case LogFunction::kLogf:
+      return CudaLogf(x);
+    case LogFunction::kLog2f:
+      return CudaLog2f(x);
+    case LogFunction::kExactLog2:
+      return static_cast<float>(std::log2(double{x}));
+    case LogFunction::kExactLog:
+      break;
+  }
+  return static_cast<float>(std::log(double{x}));
+}
+
+Divider::Divider(Division division, float denominator)
+    : divides_(division == Division::kDivide),
+      denominator_(denominator),
+      reciprocal_(division == Division::kRcp ? RcpFtz(denominator) : 1 / denominator) {}
+
+ScoreUnits::ScoreUnits(const Recipe& recipe, double sm_scale, float folded) : recipe_(recipe) {
+  const float natural = static_cast<float>(sm_scale) * folded;
+  const float base2 = Base2Scale(recipe.scale_product, sm_scale) * folded;
+  if (recipe.score_scale == ScoreScale::kRaw) {
+    to_base2_ = base2;
+    to_natural_ = natural;
+  } else if (recipe.score_scale == ScoreScale::kNatural) {
+    last_ = natural;
+    to_base2_ = kLog2e;
+  } else {
+    const bool twice = recipe.score_scale == ScoreScale::kNaturalThenBase2;
+    first_ = twice ? natural : 1;
+    last_ = twice ? kLog2e : base2;
+    to_natural_ = kLn2;
+  }
+  to_exp_ = Factor(BaseOf(recipe.exp));
+}
+
+void ScoreUnits::WeightArguments(const Lanes& max, std::span<float> scores) const {
+  const float k = to_exp_;
+  const Exponent form = recipe_.weight_exponent;
+  if (form == Exponent::kDifference) {
+    ForEachScore(scores, [&](float raw, int row) { return (Scaled(raw) - max[row]) * k; });
+  } else if (form == Exponent::kUnfused) {
+    ForEachScore(scores, [&](float raw, int row) { return Scaled(raw) * k - max[row] * k; });
+  } else if (form == Exponent::kFused && k != 1) {
+    ForEachScore(scores,
+                 [&](float raw, int row) { return std::fma(Scaled(raw), k, -max[row] * k); });
+  } else {
+    ForEachScore(scores,
+                 [&](float raw, int row) { return std::fma(raw * first_, last_, -max[row]) * k; });
+  }
+}
+
+float ScoreUnits::Rescale(float old_max, float max) const {
+  if (old_max == -INFINITY) return 0;
+  const float k = to_exp_;
+  const Exponent form = recipe_.rescale_exponent;
+  return Exp(recipe_.exp, form == Exponent::kFused     ? std::fma(old_max, k, -max * k)
+                          : form == Exponent::kUnfused ? old_max * k - max * k
+                                                       : (old_max - max) * k);
+}
+
+float ScoreUnits::Lse(float max, float sum, LseBase base) const {
+  const LseForm form = recipe_.lse_form;
+  const bool converts = form == LseForm::kBase2 || form == LseForm::kBase2FusedMax;
+  const LseBase added_in = converts ? LseBase::kTwo : base;
+  const float log = Log(recipe_.log, sum);
+  const float of_log = BaseFactor(BaseOf(recipe_.log), added_in);
+  const float of_max = Factor(added_in);
+  float lse = max * of_max + log * of_log;
+  if (form == LseForm::kFusedMax || form == LseForm::kBase2FusedMax) {
+    lse = std::fma(max, of_max, log * of_log);
+  } else if (form == LseForm::kFusedLog) {
+    lse = std::fma(log, of_log, max * of_max);
+  } else if (form == LseForm::kDividedMax && of_max == kLn2) {
+    lse = max / kLog2e + log * of_log;
+  }
+  return lse * BaseFactor(added_in, base);
+}
+
+}  // namespace lastbit

@@ -1,0 +1,99 @@
+// The scalar fp32 steps that recipes choose between.
+#pragma once
+
+#include <array>
+#include <cfloat>
+#include <cmath>
+#include <span>
+
+#include "emulator/attention/recipe.h"
+
+namespace lastbit {
+
+// One value for each row of a tile.
+using Lanes = std::array<float, kTileRows>;
+
+constexpr Lanes AllLanes(float value) {
+  Lanes lanes;
+  lanes.fill(value);
+  return lanes;
+}
+
+inline float FlushedIf(bool flush, float x) {
+  return flush && std::fabs(x) < FLT_MIN ? std::copysign(0.0F, x) : x;
+}
+
+// What a logarithm in one base is multiplied by to give one in another.
+float BaseFactor(LseBase from, LseBase to);
+
+LseBase BaseOf(ExpFunction function);
+LseBase BaseOf(LogFunction function);
+
+// Each in the function's own base.
+float Exp(ExpFunction function, float x);
+void ExpArray(ExpFunction function, std::span<float> values);
+float Log(LogFunction function, float x);
+
+// Divides by one denominator, the way a recipe says.
+class Divider {
+ public:
+  Divider(Division division, float denominator);
+
+  float operator()(float x) const { return divides_ ? x / denominator_ : x * reciprocal_; }
+
+ private:
+  bool divides_;
+  float denominator_;
+  float reciprocal_;
+};
+
+// Adds `terms` and leaves them changed. A butterfly takes missing terms as zero.
+template <typename T, typename Add>
+T Reduce(Reduction order, std::span<T> terms, const Add& add) {
+  const size_t count = terms.size();
+  if (order == Reduction::kSequential) {
+    for (size_t i = 1; i < count; ++i) terms[0] = add(terms[0], terms[i]);
+  } else if (order == Reduction::kRising) {
+    for (size_t step = 1; step < count; step *= 2) {
+      for (size_t i = 0; i + step < count; i += 2 * step) terms[i] = add(terms[i], terms[i + step]);
+    }
+  } else {
+    for (size_t step = std::bit_ceil(count) / 2; step > 0; step /= 2) {
+      for (size_t i = 0; i < step && i + step < count; ++i) {
+        terms[i] = add(terms[i], terms[i + step]);
+      }
+    }
+  }
+  return terms[0];
+}
+
+// How a raw score S becomes the score x = (S * first) * last of which m is the maximum, and how
+// both go on to weights and to an LSE.
+class ScoreUnits {
+ public:
+  // `folded` is the product of the operands' scales that the matrix unit did not see.
+  ScoreUnits(const Recipe& recipe, double sm_scale, float folded);
+
+  float Scaled(float raw) const { return raw * first_ * last_; }
+
+  // What m is multiplied by to give a logarithm in `base`.
+  float Factor(LseBase base) const { return base == LseBase::kTwo ? to_base2_ : to_natural_; }
+
+  // Replaces raw scores, laid out [key][kTileRows], by the arguments of exp.
+  void WeightArguments(const Lanes& max, std::span<float> scores) const;
+
+  // The factor a.
+  float Rescale(float old_max, float max) const;
+
+  float Lse(float max, float sum, LseBase base) const;
+
+ private:
+  const Recipe& recipe_;
+  float first_ = 1;
+  float last_ = 1;
+  float to_base2_ = 1;
+  float to_natural_ = 1;
+  float to_exp_ = 1;
+};
+
+}  // namespace lastbit

@@ -1,0 +1,209 @@
+#include "emulator/attention/split_plan.h"
+
+#include <algorithm>
+
+namespace lastbit {
+namespace {
+
+using Starts = std::vector<int64_t>;
+
+int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+Starts Chunks(int64_t length, int64_t chunk) {
+  Starts starts = {0};
+  for (int64_t start = chunk; chunk > 0 && start < length; start += chunk) starts.push_back(start);
+  return starts;
+}
+
+// What the plans know of a whole batch.
+class Planner {
+ public:
+  Planner(const AttentionProblem& problem, const Recipe& recipe)
+      : problem_(problem),
+        recipe_(recipe),
+        requests_(std::ssize(problem.requests)),
+        processors_(problem.processor_count.value_or(recipe.processor_count)),
+        count_(problem.num_kv_splits.value_or(recipe.split_count)) {
+    for (const Request& request : problem.requests) {
+      most_tokens_ = std::max(most_tokens_, request.tokens);
+      longest_ = std::max(longest_, request.length);
+      total_keys_ += request.length;
+    }
+  }
+
+  // Round-robin splits start one tile apart.
+  std::vector<Starts> Plan() const {
+    switch (recipe_.split_plan) {
+      case SplitPlan::kNone:
+        break;
+      case SplitPlan::kEven:
+        return Each([this, count = Count()](int64_t length) { return Even(length, count); });
+      case SplitPlan::kChunks:
+        return Each([this](int64_t length) { return Chunks(length, recipe_.split_length); });
+      case SplitPlan::kRoundRobin:
+        return Each([this, count = Count()](int64_t length) {
+          return Chunks(std::min(length, count * recipe_.tile), recipe_.tile);
+        });
+      case SplitPlan::kBalanced:
+        return Each([chunk = BalancedChunk()](int64_t length) { return Chunks(length, chunk); });
+      case SplitPlan::kPacked:
+        return Packed();
+      case SplitPlan::kCapped:
+        return Each([this](int64_t length) { return Even(length, CappedCount(length)); });
+      case SplitPlan::kWaves:
+        return Each([chunk = WaveChunk()](int64_t length) { return Chunks(length, chunk); });
+    }
+    return {problem_.requests.size(), Starts{0}};
+  }
+
+ private:
+  template <typename ForLength>
+  std::vector<Starts> Each(const ForLength& for_length) const {
+    std::vector<Starts> plan;
+    for (const Request& request : problem_.requests) plan.push_back(for_length(request.length));
+    return plan;
+  }
+
+  int64_t Granules(int64_t length) const { return CeilDiv(length, recipe_.split_granule); }
+
+  Starts Even(int64_t length, int64_t count) const {
+    Starts starts = Chunks(length, CeilDiv(Granules(length), count) * recipe_.split_granule);
+    if (starts.size() > 1 && length - starts.back() <= recipe_.split_tail) starts.pop_back();
+    return starts;
+  }
+
+  // The share of whole waves of `slots` that `blocks` fill.
+  static double Occupancy(int64_t blocks, int64_t slots) {
+    return static_cast<double>(blocks) / static_cast<double>(CeilDiv(blocks, slots) * slots);
+  }
+
+  // Without a given count, AITER's choice: occupancy weighed against a fixed cost for each split.
+  int64_t Count() const {
+    if (count_ > 0) return count_;
+    constexpr int64_t kMostSplits = 16;
+    constexpr double kCostInKeys = 84.1;
+    const double mean = static_cast<double>(total_keys_) / static_cast<double>(requests_);
+    int64_t best = 1;
+    double best_merit = 0;
+    for (int64_t count = 1; count <= kMostSplits; ++count) {
+      const double merit = Occupancy(requests_ * count, processors_) * mean /
+                           (mean + kCostInKeys * static_cast<double>(count));
+      if (merit > best_merit) best = count;
+      best_merit = std::max(best_merit, merit);
+    }
+    const int64_t shortest = recipe_.split_length;
+    if (shortest == 0) return best;
+    const int64_t spare_keys = std::abs(total_keys_ - most_tokens_ * requests_) / requests_;
+    const int64_t cap =
+        std::min(CeilDiv(total_keys_, requests_ * shortest), spare_keys / shortest + 1);
+    return std::max<int64_t>(std::min(best, cap), 1);
+  }
+
+  int64_t CappedCount(int64_t length) const {
+    const int64_t cap = std::min(length / recipe_.split_length, CeilDiv(processors_, requests_));
+    return std::max<int64_t>(count_ > 0 ? std::min(count_, cap) : cap, 1);
+  }
+
+  // FlashInfer: each tile of query rows reads the keys that its last row sees, and processors work
+  // in pairs if the mean request has more than one such tile.
+  int64_t BalancedChunk() const {
+    const int64_t cluster = problem_.Rows() / requests_ > recipe_.split_rows ? 2 : 1;
+    const int64_t tile_rows = cluster * recipe_.split_rows;
+    int64_t load = 0;
+    for (const Request& request : problem_.requests) {
+      for (int64_t row = 0; row < request.tokens * problem_.heads; row += tile_rows) {
+        const int64_t tokens = std::min(CeilDiv(row + tile_rows, problem_.heads), request.tokens);
+        load += problem_.Visible(request, request.first_token + tokens - 1);
+      }
+    }
+    const int64_t share = CeilDiv(load, std::max<int64_t>(processors_ / cluster, 1));
+    if (share <= 8) return 32;
+    if (share <= 16) return 64;
+    if (share <= 32) return 128;
+    return share <= 64 ? 192 : CeilDiv(share, 256) * 256;
+  }
+
+  // FlashMLA, and AITER's fast persistent mode. Every piece of a request also costs the overhead.
+  std::vector<Starts> Packed() const {
+    const int64_t alike = recipe_.split_lists_alike ? problem_.lists_per_request : 1;
+    const int64_t overhead = recipe_.split_overhead;
+    const auto cost_of = [&](int64_t request) {
+      return std::max<int64_t>(Granules(problem_.requests[request].length), 1) + overhead;
+    };
+    int64_t parts =
+        processors_ / CeilDiv(alike * most_tokens_ * problem_.heads, recipe_.split_rows);
+    // A plan that has no count of its own takes none from the case either.
+    if (recipe_.split_count > 0) parts = std::min(parts, count_ * requests_ / alike);
+    int64_t total = 0;
+    for (int64_t request = 0; request < requests_; request += alike) total += cost_of(request);
+    const int64_t budget = CeilDiv(total, std::max<int64_t>(parts, 1)) + overhead;
+
+    std::vector<Starts> plan;
+    int64_t room = budget;
+    for (int64_t request = 0; request < requests_; request += alike) {
+      Starts starts = {0};
+      int64_t cost = cost_of(request);
+      for (; cost > room; room = budget) {
+        if (room <= overhead) continue;
+        starts.push_back(starts.back() + (room - overhead) * recipe_.split_granule);
+        cost -= room - overhead;
+      }
+      room -= cost;
+      plan.insert(plan.end(), alike, starts);
+    }
+    return plan;
+  }
+
+  // FlashAttention-2: two blocks fit a processor, and every head of every request has its own.
+  int64_t WaveChunk() const {
+    constexpr int64_t kMostSplits = 128;
+    const int64_t slots = 2 * processors_;
+    const int64_t blocks = requests_ * problem_.heads * CeilDiv(most_tokens_, recipe_.split_rows);
+    const int64_t tiles = CeilDiv(longest_, recipe_.tile);
+    if (count_ > 0) return CeilDiv(tiles, count_) * recipe_.tile;
+    if (5 * blocks >= 4 * slots) return 0;
+    std::vector<int64_t> counts;
+    double fullest = 0;
+    for (int64_t count = 1; count <= std::min({kMostSplits, slots, tiles}); ++count) {
+      if (count > 1 && CeilDiv(tiles, count) == CeilDiv(tiles, count - 1)) continue;
+      counts.push_back(count);
+      fullest = std::max(fullest, Occupancy(blocks * count, slots));
+    }
+    for (const int64_t count : counts) {
+      if (Occupancy(blocks * count, slots) >= 0.85 * fullest) {
+        return CeilDiv(tiles, count) * recipe_.tile;
+      }
+    }
+    return 0;
+  }
+
+  const AttentionProblem& problem_;
+  const Recipe& recipe_;
+  int64_t requests_;
+  int64_t processors_;
+  int64_t count_;
+  int64_t most_tokens_ = 1;
+  int64_t longest_ = 0;
+  int64_t total_keys_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::vector<Split>> PlanSplits(const AttentionProblem& problem, const Recipe& recipe) {
+  if (problem.requests.empty()) return {};
+  const std::vector<Starts> planned = Planner(problem, recipe).Plan();
+  std::vector<std::vector<Split>> plan(problem.requests.size());
+  for (size_t index = 0; index < plan.size(); ++index) {
+    const Request& request = problem.requests[index];
+    const bool recorded = !request.split_starts.empty();
+    const bool dealt = !recorded && recipe.split_plan == SplitPlan::kRoundRobin;
+    const Starts& starts = recorded ? request.split_starts : planned[index];
+    for (size_t i = 0; i < starts.size(); ++i) {
+      const int64_t end = dealt || i + 1 == starts.size() ? request.length : starts[i + 1];
+      plan[index].push_back({starts[i], end, recipe.tile * (dealt ? std::ssize(starts) : 1)});
+    }
+  }
+  return plan;
+}
+
+}  // namespace lastbit

@@ -1,0 +1,24 @@
+// Which keys each split of a request takes.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "emulator/attention/problem.h"
+#include "emulator/attention/recipe.h"
+
+namespace lastbit {
+
+// Tiles start at begin, begin + stride and so on, and stop short at `end`.
+struct Split {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t stride = 0;
+
+  bool operator==(const Split&) const = default;
+};
+
+// For each request, at least one split: those that the case records, or else the recipe's plan.
+std::vector<std::vector<Split>> PlanSplits(const AttentionProblem& problem, const Recipe& recipe);
+
+}  // namespace lastbit
