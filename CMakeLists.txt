@@ -19,6 +19,7 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/BuiltInProfiles.cmake)
 include(cmake/Dependencies.cmake)
 
 add_library(lastbit_settings INTERFACE)
@@ -43,6 +44,23 @@ endfunction()
 lastbit_add_layer(support PUBLIC lastbit_settings)
 lastbit_add_layer(numerics PUBLIC lastbit_support PRIVATE lastbit::highway)
 lastbit_add_layer(emulator PUBLIC lastbit_numerics PRIVATE lastbit::highway lastbit::json)
+lastbit_add_layer(verify PUBLIC lastbit_emulator PRIVATE lastbit::highway lastbit::json lastbit::toml)
+lastbit_embed_profiles(lastbit_verify)
+
+add_executable(lastbit verify/command/main.cc)
+target_compile_definitions(lastbit PRIVATE LASTBIT_VERSION="${PROJECT_VERSION}")
+target_compile_options(lastbit PRIVATE -O1)  # Only argument parsing.
+target_link_libraries(lastbit PRIVATE lastbit_verify lastbit::cli11)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # So that the command can be copied to a GPU machine that has nothing but a C library.
+  target_link_options(lastbit PRIVATE -static-libstdc++ -static-libgcc)
+endif()
+
+if(SKBUILD)
+  install(TARGETS lastbit RUNTIME DESTINATION lastbit/_bin)
+else()
+  install(TARGETS lastbit)
+endif()
 
 add_subdirectory(kernels)
 

@@ -1,0 +1,60 @@
+// Small random attention calls built to stress an error budget.
+#pragma once
+
+#include "emulator/case/case.h"
+#include "support/random.h"
+
+namespace lastbit::test {
+
+enum class Scores {
+  kRandom,
+  kFlat,        // All equal.
+  kNearlyFlat,  // Within a few units in a weight's last place.
+  kTied,        // A few distinct values.
+  kWeakTail,    // One strong key over many weak ones.
+  kRamp,
+  kSorted,
+  kSpread,  // Over tens of natural-log units.
+};
+constexpr auto NamesOf(Scores) {
+  return Names("random", "flat", "nearly flat", "tied", "weak tail", "ramp", "sorted", "spread");
+}
+
+enum class Values {
+  kRandom,
+  kPositive,
+  kConstant,    // One number everywhere.
+  kPerChannel,  // One number a channel.
+  kPerKey,      // One number a key.
+  kCancelling,  // Large, with one sign in the first half of the keys and the other in the second.
+  kAlternating,
+  kSparse,
+  kTiny,  // Subnormal in fp16.
+};
+constexpr auto NamesOf(Values) {
+  return Names("random", "positive", "constant", "per channel", "per key", "cancelling",
+               "alternating", "sparse", "tiny");
+}
+
+struct HostileShape {
+  Scores scores;
+  Values values;
+  double offset;  // Added to every score.
+  Format query_format;
+  Format cache_format;
+  int value_width;
+  int heads;
+  int tokens;  // Of each request.
+  std::vector<int64_t> lengths;
+  int page_size;
+  bool duplicates;  // Pages repeat within a request.
+  bool sparse;
+  bool sinks;
+};
+
+HostileShape RandomShape(Random& random);
+
+// Inputs only. The case is named after its shape.
+Case HostileCase(const HostileShape& shape, Random& random);
+
+}  // namespace lastbit::test

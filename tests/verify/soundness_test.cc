@@ -1,0 +1,92 @@
+// A kernel that keeps its contract never fails. LASTBIT_TRIALS sets the number of trials.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "emulator/attention/random_recipe.h"
+#include "emulator/attention/replay.h"
+#include "tests/helpers/hostile_case.h"
+#include "verify/op.h"
+#include "verify/profile/profile.h"
+#include "verify/report/text_report.h"
+
+namespace lastbit {
+namespace {
+
+int64_t FromEnvironment(const char* name, int64_t fallback) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoll(text) : fallback;
+}
+
+// Splits at random places, recorded in the case so that both the replay and the budget use them.
+void RecordRandomSplits(Case& source, Random& random) {
+  std::vector<int64_t> offsets = {0};
+  std::vector<int64_t> starts;
+  for (const Request& request : ResolveAttention(source, {}).requests) {
+    const int64_t step = std::max<int64_t>(request.length / random.Pick({1, 2, 7, 30}), 1);
+    for (int64_t start = 0; start < std::max<int64_t>(request.length, 1); start += step) {
+      starts.push_back(start);
+    }
+    offsets.push_back(std::ssize(starts));
+  }
+  source.tensors["kv_split_indptr"] = TensorOfIntegers({std::ssize(offsets)}, offsets);
+  source.tensors["kv_split_starts"] = TensorOfIntegers({std::ssize(starts)}, starts);
+}
+
+// The narrowest contract that the recipe keeps: `generic` has slack that could hide a missing term.
+Contract OwnContract(const Recipe& recipe, bool splits_recorded) {
+  Contract contract;
+  contract.units = {recipe.matrix_unit};
+  if (recipe.operand_type != ValueType::kSame) contract.units = AllOf<MatrixUnit>();
+  contract.normalized_weights = false;
+  contract.rounded_denominator = recipe.sum_rounded || recipe.sum_terms == SumTerms::kMatrixUnit;
+  contract.min_tile = recipe.tile;
+  contract.rescale_drift =
+      recipe.rescale_exponent != Exponent::kDifference || recipe.merge == Merge::kPairwise;
+  if (recipe.split_plan == SplitPlan::kNone && !splits_recorded) contract.max_splits = 1;
+  if (recipe.partial_type == ValueType::kFp32) contract.partials = PromisedPartials::kFp32;
+  if (recipe.sink != SinkStage::kAfterRounding) contract.output_roundings = 1;
+  return contract;
+}
+
+TEST(Soundness, RandomRecipesOnHostileInputsStayWithinBothBudgets) {
+  const int64_t first = FromEnvironment("LASTBIT_FIRST_TRIAL", 0);
+  const int64_t trials = FromEnvironment("LASTBIT_TRIALS", 400);
+  int64_t decided = 0;
+  std::array<double, 2> worst = {};
+  for (int64_t trial = first; trial < first + trials; ++trial) {
+    Random random(trial, "soundness");
+    Case source = test::HostileCase(test::RandomShape(random), random);
+    Profile profile;
+    Recipe recipe = RandomRecipe(random);
+    const bool records_splits = random.Chance(0.3);
+    if (records_splits) RecordRandomSplits(source, random);
+    if (random.Chance(0.5)) profile.contract = OwnContract(recipe, records_splits);
+    const bool has_fp8_instruction =
+        recipe.matrix_unit != MatrixUnit::kAmpere && recipe.matrix_unit != MatrixUnit::kCdna2;
+    if (source.Require("q").dtype == DType::kE4m3 && !has_fp8_instruction) {
+      recipe.matrix_unit = MatrixUnit::kHopperWgmma;
+      profile.contract.units = {MatrixUnit::kHopperWgmma};
+    }
+
+    const AttentionProblem problem = ResolveAttention(source, {});
+    const Case replayed = WithOutputs(source, problem, Replay(problem, recipe, {}));
+    for (const Tier tier : {Tier::kBound, Tier::kTight}) {
+      const CaseResult result = VerifyCase(replayed, profile, tier, {});
+      EXPECT_TRUE(result.verdict == Verdict::kPass || result.verdict == Verdict::kInconclusive)
+          << "trial " << trial << "\n"
+          << CaseText(result);
+      decided += result.verdict == Verdict::kPass ? 1 : 0;
+      double& tier_worst = worst[tier == Tier::kTight ? 1 : 0];
+      tier_worst = std::max(tier_worst, result.worst_ratio);
+    }
+  }
+  std::cout << Text("{} of {} verdicts decided; worst ratio {:.3f} (bound), {:.3f} (tight)\n",
+                    decided, 2 * trials, worst[0], worst[1]);
+  // A budget that called everything inconclusive would be sound too.
+  EXPECT_GT(decided, 2 * trials * 8 / 10);
+}
+
+}  // namespace
+}  // namespace lastbit

@@ -1,0 +1,112 @@
+// The fp64 reference for one tile of rows, from the stored operands. Arrays over a tile are laid
+// out [position or channel][kTileRows], and a row's place in the tile is its lane.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "emulator/attention/problem.h"
+#include "support/simd.h"
+
+namespace lastbit {
+
+template <typename T>
+using PerLane = std::array<T, kTileRows>;
+
+// Keys are decoded this many at a time.
+inline constexpr int kBlockKeys = 32;
+
+// Work is cut into runs of at most this many keys, whatever the thread count. Sums of magnitudes
+// are kept in fp32 only within one.
+inline constexpr int64_t kChunkKeys = 2048;
+
+// Decoded rows, laid out [key][width]. A position with no key is all zeros.
+struct OperandBlock {
+  Array<double> exact;
+  Array<float> magnitudes;
+  Array<float> scales;  // Scratch.
+  float largest = 0;    // Over every block read so far.
+};
+
+class TileOracle {
+ public:
+  // Computes every score. Operands below `flush_below` are also tallied as ones that a matrix unit
+  // may drop. Refuses operands that are not finite.
+  TileOracle(const AttentionProblem& problem, const RowTile& tile, Dequantization form,
+             double flush_below, int threads);
+
+  const AttentionProblem& Problem() const { return problem_; }
+  const RowTile& Tile() const { return tile_; }
+  int Threads() const { return threads_; }
+  double FlushBelow() const { return flush_below_; }
+
+  // sm_scale * q.k, or -inf where the row sees no key.
+  const Array<double>& Scores() const { return scores_; }
+  // |sm_scale| * sum |q||k|.
+  const Array<float>& ScoreMagnitudes() const { return magnitudes_; }
+  // The part of that sum with an operand below `flush_below`; empty if that is 0.
+  const Array<float>& FlushableMagnitudes() const { return flushable_; }
+
+  double LargestKey() const { return largest_key_; }
+  double LargestQuery(int lane) const { return largest_query_[lane]; }
+  int NonzeroQueryElements(int lane) const { return nonzero_[lane]; }
+
+  // The log of the sum of exp(score), with no sink; -inf for a row with no keys.
+  double KeyLse(int lane) const { return top_[lane] + log_sum_[lane]; }
+  bool IsEmpty(int lane) const { return inverse_sum_[lane] == 0; }
+  double Sink(int lane) const;
+
+  // The softmax weights of `count` positions, over the keys alone.
+  void Weights(int64_t first, int count, double* weights) const;
+  void ReadValues(int64_t first, int count, OperandBlock& block) const;
+  // The same in fp32, which rounds an exactly dequantised value once.
+  void ReadValues(int64_t first, int count, std::span<float> values) const;
+
+ private:
+  struct Queries;
+  Queries ReadQueries();
+  float ScoreChunk(const Queries& queries, int64_t begin, int64_t end);
+  void TallyFlushable(const Queries& queries, const OperandBlock& keys, int64_t first, int count);
+  void SumExponentials();
+  void Exponentials(int64_t first, int count, double* values) const;
+  void ReadBlock(const RowSource& source, int width, int64_t first, int count,
+                 OperandBlock& block) const;
+
+  const AttentionProblem& problem_;
+  const RowTile& tile_;
+  Dequantization form_;
+  double flush_below_;
+  int threads_;
+
+  Array<double> scores_;
+  Array<float> magnitudes_;
+  Array<float> flushable_;
+  double largest_key_ = 0;
+  PerLane<double> largest_query_ = {};
+  PerLane<int> nonzero_ = {};
+  PerLane<double> top_ = {};
+  PerLane<double> log_sum_ = {};
+  PerLane<double> inverse_sum_ = {};
+};
+
+// Calls `visit(first, count)` for each block of [begin, end).
+template <typename Visit>
+void ForEachBlock(int64_t begin, int64_t end, const Visit& visit) {
+  for (int64_t first = begin; first < end; first += kBlockKeys) {
+    visit(first, static_cast<int>(std::min<int64_t>(kBlockKeys, end - first)));
+  }
+}
+
+inline int64_t ChunkCount(const RowTile& tile) {
+  return (tile.length + kChunkKeys - 1) / kChunkKeys;
+}
+
+// Calls `task(chunk, begin, end)` for each chunk of the tile's positions, on its threads.
+void ForEachChunk(const TileOracle& oracle,
+                  const std::function<void(int64_t, int64_t, int64_t)>& task);
+
+// Calls `visit(index)` for each magnitude that is not zero but is below `limit`.
+void ForEachBelow(std::span<const float> magnitudes, double limit,
+                  const std::function<void(size_t)>& visit);
+
+}  // namespace lastbit

@@ -1,0 +1,231 @@
+#include "verify/attention/budget/row_tests.h"
+
+#include <cmath>
+
+#include "verify/attention/budget/oracle_kernels.h"
+
+namespace lastbit {
+namespace {
+
+// Both directions of every row go through one product: lanes [0, 16) for size, the rest for bias.
+constexpr int kDirections = 2 * kTileRows;
+template <typename T>
+using PerDirection = std::array<T, kDirections>;
+
+// Keeps a projected value inside fp32.
+constexpr double kLargestComponent = 0x1p60;
+
+struct Directions {
+  Array<float> components;  // [channel][kDirections]
+  // The reference along each direction. A kernel may round its weights anew for the second half of
+  // the channels, so the halves are kept apart.
+  std::array<PerDirection<double>, 2> reference = {};
+};
+
+// Channels are measured in their own allowances, so that large ones do not drown the rest.
+Directions DirectionsOf(const TileBudget& budget, std::span<const double> errors,
+                        std::span<const Terms> allowances) {
+  const int width = budget.Oracle().Problem().value_width;
+  Directions directions{Array<float>(static_cast<size_t>(width) * kDirections)};
+  for (int channel = 0; channel < width; ++channel) {
+    for (int lane = 0; lane < budget.Oracle().Tile().size; ++lane) {
+      const size_t i = TileBudget::Index(lane, channel);
+      const double allowance = allowances[i].Total();
+      if (!std::isfinite(errors[i]) || !std::isfinite(allowance) || allowance == 0) continue;
+      const double reference = budget.Reference(lane, channel);
+      const double sign = reference == 0 ? 0 : std::copysign(1.0, reference);
+      for (const auto& [direction, component] :
+           {std::pair(lane, errors[i] / allowance), std::pair(kTileRows + lane, sign)}) {
+        const auto stored = static_cast<float>(
+            std::clamp(component / allowance, -kLargestComponent, kLargestComponent));
+        directions.components[static_cast<size_t>(channel) * kDirections + direction] = stored;
+        directions.reference[channel < width / 2 ? 0 : 1][direction] += stored * reference;
+      }
+    }
+  }
+  return directions;
+}
+
+struct KeywiseSums {
+  PerDirection<double> certain = {};    // Shifted and underflowing weights.
+  PerDirection<double> roundable = {};  // sum p h: what weight rounding acts on.
+};
+
+// Also writes p h of each key, along the bias direction, to `bias_sizes`.
+KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int64_t begin,
+                    int64_t end, Array<float>& bias_sizes) {
+  const int width = budget.Oracle().Problem().value_width;
+  const auto u = static_cast<float>(budget.WeightRoundoff());
+  const float summed = budget.Promised().rounded_denominator ? 1 : 0;
+  std::array<PerDirection<float>, 2> centres;
+  for (int i = 0; i < 2 * kDirections; ++i) {
+    centres[i / kDirections][i % kDirections] =
+        static_cast<float>(directions.reference[i / kDirections][i % kDirections]);
+  }
+  KeywiseSums sums;
+  KeyTotals unused;
+  Array<float> values(static_cast<size_t>(kBlockKeys) * width);
+  ForEachBlock(begin, end, [&](int64_t first, int count) {
+    KeyBlock keys;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    budget.Keys().Evaluate(first, count, keys, unused);
+    budget.Oracle().ReadValues(first, count, values);
+    alignas(64) float projected[2][kBlockKeys * kDirections] = {};
+    const int half = width / 2;
+    MultiplyAdd({kDirections, half, count, width, 1}, directions.components.data(), values.data(),
+                projected[0]);
+    MultiplyAdd({kDirections, width - half, count, width, 1},
+                &directions.components[static_cast<size_t>(half) * kDirections], &values[half],
+                projected[1]);
+
+    PerDirection<float> certain = {};
+    PerDirection<float> roundable = {};
+    for (int key = 0; key < count; ++key) {
+      for (const int group : {0, kTileRows}) {
+        for (int lane = 0; lane < kTileRows; ++lane) {
+          const int i = key * kTileRows + lane;
+          const int direction = group + lane;
+          float centred = 0;
+          float size = 0;
+          for (const int part : {0, 1}) {
+            const float value = projected[part][key * kDirections + direction];
+            const float from_centre = std::fabs(value - centres[part][direction]);
+            centred += from_centre;
+            size += std::max(std::fabs(value), summed * from_centre);
+          }
+          const double weight = keys.weights[i] >= kNegligibleWeight ? keys.weights[i] : 0;
+          const float weighted = static_cast<float>(weight) * size;
+          certain[direction] +=
+              keys.shift[i] * centred + (u * keys.shift[i] + keys.underflow[i]) * size;
+          roundable[direction] += weighted;
+          bias_sizes[first * kTileRows + i] = weighted;  // The bias group writes last.
+        }
+      }
+    }
+    for (int i = 0; i < kDirections; ++i) {
+      sums.certain[i] += certain[i];
+      sums.roundable[i] += roundable[i];
+    }
+  });
+  return sums;
+}
+
+// One row's errors that arise channel by channel, along one direction.
+struct ChannelwiseSums {
+  double error = 0;
+  double certain = 0;
+  Scatter roundings;  // Of partials and outputs.
+};
+
+enum class Test { kSize, kBias };
+
+ChannelwiseSums SumChannels(const TileBudget& budget, const Directions& directions, Test test,
+                            int lane, std::span<const double> errors,
+                            std::span<const Terms> allowances, TieSums& classes) {
+  const Format& format = budget.Oracle().Problem().out_format;
+  const ValueSums& values = budget.Sums();
+  const RowFactors& factors = budget.Factors(lane);
+  const double partial = factors.gain * budget.Keys().Arithmetic(lane).partial_roundoff;
+  const int direction = test == Test::kSize ? lane : kTileRows + lane;
+  ChannelwiseSums sums;
+  double squared_length = 0;
+  double variance = 0;
+  for (int channel = 0; channel < budget.Oracle().Problem().value_width; ++channel) {
+    const double component =
+        directions.components[static_cast<size_t>(channel) * kDirections + direction];
+    if (component == 0) continue;
+    const size_t i = TileBudget::Index(lane, channel);
+    const Terms& terms = allowances[i];
+    const double allowance = terms.Total();
+    const double reference = budget.Reference(lane, channel);
+    const double length = std::fabs(component);
+
+    // Where partials cancel, the reference does not show which channels' partials tie. The size
+    // test does not need to know. The bias test takes the cancelling part at its worst.
+    const double uncancelled = std::fabs(values.mean[i]);
+    const double partial_worst =
+        partial * (test == Test::kSize ? values.split_total[i] : uncancelled);
+    const double partial_spread =
+        partial * (test == Test::kSize ? values.split_spread[i] : uncancelled);
+    const double partial_rest =
+        budget.PartialRemainder(lane, channel) + (partial * values.split_total[i] - partial_worst);
+    // Subnormal outputs share one grid, so their significands say nothing of ties.
+    const bool subnormal = std::fabs(reference) < format.MinNormal() + allowance;
+    const double outputs = terms[Term::kOutputRounding];
+    const double last = std::min(format.HalfUlp(std::fabs(reference) + allowance), outputs);
+    const double deviation =
+        kUniformDeviation * std::sqrt(partial_spread * partial_spread + last * last +
+                                      (outputs - last) * (outputs - last));
+    const int tie_class = subnormal ? 0 : TieClass(reference, format);
+
+    sums.error += component * errors[i];
+    sums.certain += length * (terms[Term::kValueAccumulation] + partial_rest +
+                              (factors.common + kEvaluationError) * allowance);
+    sums.roundings.worst += length * (partial_worst + outputs);
+    if (test == Test::kBias) {
+      classes.Add(tie_class, length * deviation);
+    } else {
+      const double scaled = deviation / allowance;
+      classes.Add(tie_class, scaled * scaled);
+      variance += scaled * scaled;
+      squared_length += (length * allowance) * (length * allowance);
+    }
+  }
+  const TieSums::Totals totals = classes.Take();
+  if (test == Test::kBias) {
+    sums.roundings.deviation = totals.root_sum_square;
+  } else {
+    // This direction depends on the errors, so it is their whole length that must be bounded.
+    const double longest = std::sqrt(variance) + kDeviations * std::sqrt(totals.largest);
+    sums.roundings = {std::min(sums.roundings.worst, std::sqrt(squared_length) * longest),
+                      INFINITY};
+  }
+  return sums;
+}
+
+}  // namespace
+
+PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> errors,
+                           std::span<const Terms> allowances) {
+  const TileOracle& oracle = budget.Oracle();
+  const Directions directions = DirectionsOf(budget, errors, allowances);
+  Array<float> bias_sizes(oracle.Scores().size());
+  std::vector<KeywiseSums> chunks(ChunkCount(oracle.Tile()));
+  ForEachChunk(oracle, [&](int64_t chunk, int64_t begin, int64_t end) {
+    chunks[chunk] = SumKeys(budget, directions, begin, end, bias_sizes);
+  });
+  const PerLane<double> bias_spread = budget.Ties().RootSumSquare(bias_sizes);
+
+  PerLane<RowTests> results;
+  TieSums classes;
+  for (int lane = 0; lane < oracle.Tile().size; ++lane) {
+    if (budget.IsEmpty(lane)) continue;
+    const RowFactors& factors = budget.Factors(lane);
+    for (const Test test : {Test::kSize, Test::kBias}) {
+      const int direction = test == Test::kSize ? lane : kTileRows + lane;
+      double certain = 0;
+      double roundable = 0;
+      for (const KeywiseSums& chunk : chunks) {
+        certain += chunk.certain[direction];
+        roundable += chunk.roundable[direction];
+      }
+      const double u = factors.gain * budget.WeightRoundoff();
+      const Scatter weights = {u * roundable, test == Test::kBias
+                                                  ? kUniformDeviation * u * bias_spread[lane]
+                                                  : INFINITY};
+      const ChannelwiseSums channels =
+          SumChannels(budget, directions, test, lane, errors, allowances, classes);
+      const double low = directions.reference[0][direction];
+      const double high = directions.reference[1][direction];
+      const double scaling = factors.gain * factors.sum_error + factors.sink_error + factors.common;
+      const double allowance = factors.gain * certain + channels.certain +
+                               scaling * (std::fabs(low) + std::fabs(high)) +
+                               Reach(weights, channels.roundings);
+      (test == Test::kSize ? results[lane].size : results[lane].bias) = {
+          channels.error, std::isnan(allowance) ? INFINITY : allowance * (1 + kEvaluationError),
+          low + high};
+    }
+  }
+  return results;
+}
+
+}  // namespace lastbit

@@ -1,0 +1,178 @@
+#include "verify/attention/budget_verdict.h"
+
+#include <cmath>
+#include <optional>
+
+#include "verify/attention/judge.h"
+#include "verify/attention/wording.h"
+
+namespace lastbit {
+namespace {
+
+// A wrong form costs a whole pass over the case, so a few tiles choose which to try first.
+std::vector<Dequantization> LikeliestFormsFirst(const AttentionProblem& problem,
+                                                std::span<const RowTile> tiles,
+                                                const StoredOutputs& outputs,
+                                                const Contract& contract, Tier tier, int threads) {
+  std::vector<Dequantization> forms = DequantizationsToTry(contract, problem);
+  if (forms.size() == 1) return forms;
+  constexpr size_t kSampleSize = 4;
+  std::vector<RowTile> sample;
+  for (const RowTile& tile : tiles) {
+    if (tile.length > 0 && sample.size() < kSampleSize) sample.push_back(tile);
+  }
+  std::array<double, NamesOf(Dequantization{}).size()> ratios = {};
+  for (const Dequantization form : forms) {
+    const Judgement judged = Judge(problem, sample, outputs, {contract, form, tier}, {threads});
+    double& total = ratios[static_cast<size_t>(form)];
+    for (const float ratio : judged.row_ratios) total += std::isfinite(ratio) ? ratio : 0;
+  }
+  std::stable_sort(forms.begin(), forms.end(), [&](Dequantization a, Dequantization b) {
+    return ratios[static_cast<size_t>(a)] < ratios[static_cast<size_t>(b)];
+  });
+  return forms;
+}
+
+std::string FailureSummary(const AttentionProblem& problem, const Judgement& judged) {
+  std::vector<std::string> outside;
+  if (const int64_t failed = judged[Check::kOutput].failed; failed > 0) {
+    outside.push_back(Text("{} of {} outputs", failed, problem.Rows() * problem.value_width));
+  }
+  if (const int64_t failed = judged[Check::kLse].failed; failed > 0) {
+    outside.push_back(Text("{} of {} LSE values", failed, problem.Rows()));
+  }
+  std::vector<std::string> clauses;
+  if (!outside.empty()) clauses.push_back(Join(outside, " and ") + " are outside the error budget");
+  if (const int64_t failed = judged[Check::kRowSize].failed; failed > 0) {
+    clauses.push_back(Text("{} of {} rows err too much as a whole", failed, problem.Rows()));
+  }
+  if (const int64_t failed = judged[Check::kRowBias].failed; failed > 0) {
+    clauses.push_back(Text("{} of {} rows are biased", failed, problem.Rows()));
+  }
+  return Join(clauses, "; ");
+}
+
+std::string BudgetText(const Terms& terms) {
+  const Term dominant = terms.Dominant();
+  if (std::isinf(terms.Total())) return "unbounded: the contract allows any result here";
+  return Text("the dominant term is {} ({:.0f}% of it)", Name(dominant),
+              100 * terms[dominant] / terms.Total());
+}
+
+void DescribeElement(const AttentionProblem& problem, const std::string& place,
+                     const Comparison& worst, const Format& format, std::vector<Detail>& details) {
+  details.push_back({"worst", Text("{}  ({})", place, RequestText(problem, worst.row))});
+  details.push_back({"kernel", WordText(worst.kernel, format)});
+  details.push_back({"reference", Text("{:.9g}", worst.reference)});
+  if (worst.allowance == 0) {
+    details.push_back({"budget", worst.empty_row ? "none: the contract fixes an empty row's result"
+                                                 : "none: the result is exact"});
+    return;
+  }
+  details.push_back(
+      {"error", std::isfinite(worst.kernel)
+                    ? Text("{:.3g}, {:.3g} times the allowance of {:.3g}",
+                           std::fabs(worst.kernel - worst.reference), worst.ratio, worst.allowance)
+                    : Text("not finite; the allowance is {:.3g}", worst.allowance)});
+  details.push_back({"budget", BudgetText(worst.terms)});
+}
+
+std::string OutputPlace(const AttentionProblem& problem, const Comparison& worst) {
+  return Text("out[{}, dim {}]", RowText(problem, worst.row), worst.channel);
+}
+
+std::vector<Detail> FailureDetails(const AttentionProblem& problem, const StoredOutputs& outputs,
+                                   const Judgement& judged) {
+  std::vector<Detail> details;
+  // A row test can fail with no element outside; the nearest one still shows the budget.
+  if (judged[Check::kOutput].failed > 0 || judged[Check::kLse].failed == 0) {
+    const Comparison& worst = judged[Check::kOutput].worst;
+    DescribeElement(problem, OutputPlace(problem, worst), worst, problem.out_format, details);
+  }
+  if (const auto& [failed, worst] = judged[Check::kLse]; failed > 0) {
+    DescribeElement(problem, Text("lse[{}]", RowText(problem, worst.row)), worst,
+                    outputs.lse_format, details);
+  }
+  if (const auto& [failed, worst] = judged[Check::kRowSize]; failed > 0) {
+    details.push_back({"row size", Text("{}  ({}): {:.3g} times what rounding explains",
+                                        RowText(problem, worst.row),
+                                        RequestText(problem, worst.row), worst.ratio)});
+  }
+  if (const auto& [failed, worst] = judged[Check::kRowBias]; failed > 0) {
+    const double bias = 100 * (worst.kernel / worst.reference - 1);
+    details.push_back(
+        {"row bias", Text("{}  ({}): {:.3g}% too {}, {:.3g} times the allowance",
+                          RowText(problem, worst.row), RequestText(problem, worst.row),
+                          std::fabs(bias), bias < 0 ? "small" : "large", worst.ratio)});
+  }
+  return details;
+}
+
+CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs, Judgement judged) {
+  CaseResult result;
+  result.worst_ratio = judged.WorstRatio();
+  if (judged.live_rows > 0) {
+    result.blind_share =
+        static_cast<double>(judged.blind_rows) / static_cast<double>(judged.live_rows);
+  }
+  if (judged.Failed()) {
+    result.verdict = Verdict::kFail;
+    result.summary = FailureSummary(problem, judged);
+    result.details = FailureDetails(problem, outputs, judged);
+  } else if (judged.Blind()) {
+    result.verdict = Verdict::kInconclusive;
+    result.summary = "the budget is so wide that zeros would pass in 100% of the rows";
+    result.details = {{"budget", BudgetText(judged[Check::kOutput].worst.terms)}};
+    result.notes.emplace_back(
+        "A narrower contract, recorded splits or milder inputs would decide it.");
+  } else {
+    result.verdict = Verdict::kPass;
+    result.summary = Text("the worst error is {:.2f} of its allowance", result.worst_ratio);
+    if (judged.blind_rows > 0) {
+      result.notes.push_back(Text("Zeros would also pass in {} of {} rows ({:.3g}%).",
+                                  judged.blind_rows, judged.live_rows, 100 * result.blind_share));
+    }
+  }
+  if (judged.nan_empty_rows > 0) {
+    result.notes.push_back(
+        Text("The kernel wrote NaN into {}. Its profile allows that; callers must mask them.",
+             Count(judged.nan_empty_rows, "empty row")));
+  }
+  result.row_ratios = std::move(judged.row_ratios);
+  return result;
+}
+
+std::string_view FormulaOf(Dequantization form) {
+  constexpr std::array kFormulas = {"x * s", "r(x * s)", "r(x * r(s))"};
+  return kFormulas[static_cast<size_t>(form)];
+}
+
+}  // namespace
+
+CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
+                         const Contract& contract, Tier tier, const Execution& execution) {
+  const std::vector<RowTile> tiles = RowTiles(problem);
+  const std::vector<Dequantization> forms =
+      LikeliestFormsFirst(problem, tiles, outputs, contract, tier, execution.threads);
+  std::optional<Judgement> best;
+  Dequantization best_form = forms.front();
+  for (const Dequantization form : forms) {
+    Judgement judged = Judge(problem, tiles, outputs, {contract, form, tier}, execution);
+    if (!best || judged.WorstRatio() < best->WorstRatio()) {
+      best = std::move(judged);
+      best_form = form;
+    }
+    if (!best->Failed()) break;
+  }
+
+  CaseResult result = Report(problem, outputs, std::move(best.value()));
+  if (problem.keys.IsScaled() || problem.values.IsScaled()) result.dequantization = Name(best_form);
+  if (forms.size() > 1) {
+    result.notes.push_back(Text("The {} dequantisation is '{}': {}.",
+                                result.verdict == Verdict::kFail ? "closest" : "fitting",
+                                Name(best_form), FormulaOf(best_form)));
+  }
+  return result;
+}
+
+}  // namespace lastbit

@@ -1,0 +1,77 @@
+// What an attention kernel promises. The defaults are the `generic` contract; docs/profiles.md
+// explains each key.
+#pragma once
+
+#include <vector>
+
+#include "emulator/attention/resolve.h"
+#include "numerics/matrix_unit.h"
+
+namespace lastbit {
+
+// The narrowest type that softmax weights are rounded to.
+enum class PromisedWeights { kQuery, kFp32, kFp16, kBf16, kE4m3, kE4m3Fnuz };
+constexpr auto NamesOf(PromisedWeights) {
+  return Names("query", "fp32", "fp16", "bf16", "e4m3fn", "e4m3fnuz");
+}
+
+// The narrowest type that a split's partial output is stored in.
+enum class PromisedPartials { kOutput, kFp32 };
+constexpr auto NamesOf(PromisedPartials) { return Names("output", "fp32"); }
+
+enum class PromisedEmptyLse { kMinusInfinity, kPlusInfinity, kZero };
+constexpr auto NamesOf(PromisedEmptyLse) { return Names("-inf", "+inf", "0"); }
+
+struct Contract {
+  // Precision.
+  std::vector<MatrixUnit> units = AllOf<MatrixUnit>();
+  std::vector<Dequantization> dequantization = AllOf<Dequantization>();
+  PromisedWeights weights = PromisedWeights::kQuery;
+  double weight_scale = 1;          // Weights are multiplied by this before they are rounded.
+  bool normalized_weights = true;   // 16-bit weights may be divided by their sum first.
+  bool rounded_denominator = true;  // The denominator may sum the rounded weights.
+  int exp_ulps = 2;
+  int min_tile = 1;           // The fewest keys between two rescalings.
+  bool rescale_drift = true;  // A rescale factor may miss 1 although the maximum is unchanged.
+  int max_splits = 0;         // Of one row; 0 for no limit.
+  PromisedPartials partials = PromisedPartials::kOutput;
+  int output_roundings = 2;
+
+  // Conventions.
+  Conventions conventions;
+  std::vector<PromisedEmptyLse> empty_lse = {PromisedEmptyLse::kMinusInfinity,
+                                             PromisedEmptyLse::kPlusInfinity};
+  bool empty_rows_nan = false;  // NaN in a row with no keys is a known trait, not a failure.
+};
+
+// Calls `visit(key, field)` for each key of a profile's [contract] table.
+template <class C, class Visit>
+void ForEachClause(C& contract, Visit&& visit) {
+  visit("units", contract.units);
+  visit("dequantization", contract.dequantization);
+  visit("weights", contract.weights);
+  visit("weight_scale", contract.weight_scale);
+  visit("normalized_weights", contract.normalized_weights);
+  visit("rounded_denominator", contract.rounded_denominator);
+  visit("exp_ulps", contract.exp_ulps);
+  visit("min_tile", contract.min_tile);
+  visit("rescale_drift", contract.rescale_drift);
+  visit("max_splits", contract.max_splits);
+  visit("partials", contract.partials);
+  visit("output_roundings", contract.output_roundings);
+  visit("lse_base", contract.conventions.lse_base);
+  visit("lse_sink", contract.conventions.lse_sink);
+  visit("masks_invalid_indices", contract.conventions.masks_invalid_indices);
+  visit("empty_lse", contract.empty_lse);
+  visit("empty_rows_nan", contract.empty_rows_nan);
+}
+
+void Validate(const Contract& contract);
+
+Format PromisedWeightFormat(const Contract& contract, const AttentionProblem& problem);
+
+// The forms that can give this problem different references: at least one.
+std::vector<Dequantization> DequantizationsToTry(const Contract& contract,
+                                                 const AttentionProblem& problem);
+
+}  // namespace lastbit

@@ -1,0 +1,25 @@
+#include "verify/attention/wording.h"
+
+namespace lastbit {
+
+std::string RowText(const AttentionProblem& problem, int64_t row) {
+  return Text("token {}, head {}", row / problem.heads, row % problem.heads);
+}
+
+std::string RequestText(const AttentionProblem& problem, int64_t row) {
+  const int64_t token = row / problem.heads;
+  const auto request = std::partition_point(
+      problem.requests.begin(), problem.requests.end(),
+      [&](const Request& earlier) { return earlier.first_token + earlier.tokens <= token; });
+  int64_t keys = problem.Visible(*request, token);
+  keys -= std::count(request->page_starts.begin(), request->page_starts.end(), kNoKey);
+  return Text("request {}, {} visible", request - problem.requests.begin(), Count(keys, "key"));
+}
+
+std::string WordText(double value, const Format& format) {
+  return Text("{:.{}g}  ({} 0x{:0{}x})", value, format == kFp32 ? 9 : 6, format.name,
+              Round(value, format, Rounding::kNearestEven, Overflow::kNonFinite),
+              format.Bits() / 4);
+}
+
+}  // namespace lastbit

@@ -1,0 +1,19 @@
+// How attention reports name places and values.
+#pragma once
+
+#include <string>
+
+#include "emulator/attention/problem.h"
+
+namespace lastbit {
+
+// "token 2, head 17"
+std::string RowText(const AttentionProblem& problem, int64_t row);
+
+// "request 1, 65 keys visible"
+std::string RequestText(const AttentionProblem& problem, int64_t row);
+
+// "0.318359  (bf16 0x3ea3)"
+std::string WordText(double value, const Format& format);
+
+}  // namespace lastbit

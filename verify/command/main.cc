@@ -1,0 +1,116 @@
+// The command line's grammar. CLI11 is slow to compile, so no other file includes it.
+#include <CLI/CLI.hpp>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "support/parallel.h"
+#include "verify/command/commands.h"
+#include "verify/command/console.h"
+#include "verify/result.h"
+
+namespace lastbit {
+namespace {
+
+// Each subcommand's callback leaves the exit status in `status`.
+struct Grammar {
+  CLI::App& app;
+  int& status;
+};
+
+template <NamedEnum Enum>
+CLI::Option* AddChoice(CLI::App* command, const std::string& flag, Enum& value,
+                       const std::string& help) {
+  const auto parse = [flag, &value](const std::string& word) { value = Parse<Enum>(flag, word); };
+  return command->add_option_function<std::string>(flag, parse, help)
+      ->type_name(Join(AllNames<Enum>(), "|"));
+}
+
+void AddThreads(CLI::App* command, int& threads) {
+  threads = AvailableThreads();
+  command->add_option("--threads", threads, "Threads to use (default: all)")
+      ->check(CLI::Range(1, 4096));
+}
+
+void AddProfile(CLI::App* command, std::string& profile) {
+  command
+      ->add_option("--profile", profile, "The kernel's profile (default: the case's, else generic)")
+      ->type_name("NAME|FILE");
+}
+
+void AddVerify(const Grammar& grammar) {
+  auto options = std::make_shared<VerifyOptions>();
+  CLI::App* command = grammar.app.add_subcommand("verify", "Judge a kernel's outputs");
+  command->add_option("CASE", options->cases, "Case files, or folders of them")->required();
+  AddProfile(command, options->profile);
+  AddChoice(command, "--tier", options->tier, "How strictly to judge (default: tight)");
+  command->add_option("--json", options->json, "Write a report for programs")->type_name("FILE");
+  AddThreads(command, options->threads);
+  command->callback([grammar, options] { grammar.status = RunVerify(*options); });
+}
+
+void AddEmulate(const Grammar& grammar) {
+  auto options = std::make_shared<EmulateOptions>();
+  CLI::App* command = grammar.app.add_subcommand("emulate", "Replay a kernel's recipe on the CPU");
+  command->add_option("CASE", options->input, "A case file, or a folder of them")->required();
+  command->add_option("-o,--output", options->output, "Where to write the replayed case")
+      ->required();
+  AddProfile(command, options->profile);
+  AddThreads(command, options->threads);
+  command->callback([grammar, options] { grammar.status = RunEmulate(*options); });
+}
+
+void AddInspect(const Grammar& grammar) {
+  auto cases = std::make_shared<std::vector<std::string>>();
+  auto profile = std::make_shared<std::string>();
+  CLI::App* command = grammar.app.add_subcommand("inspect", "Show what a case file holds");
+  command->add_option("CASE", *cases, "Case files, or folders of them")->required();
+  AddProfile(command, *profile);
+  command->callback([grammar, cases, profile] { grammar.status = RunInspect(*cases, *profile); });
+}
+
+void AddProfiles(const Grammar& grammar) {
+  auto name = std::make_shared<std::string>();
+  CLI::App* command = grammar.app.add_subcommand("profiles", "List the built-in kernel profiles");
+  command->add_option("PROFILE", *name, "Print this built-in profile, or check this file");
+  command->callback([grammar, name] { grammar.status = RunProfiles(*name); });
+}
+
+int Run(int argc, char** argv) {
+  CLI::App app("Tells whether a GPU attention kernel is right, and if not, what is wrong.",
+               "lastbit");
+  app.footer("Exit status: 1 if a case failed; else 2 on any error, or if none passed; else 0.");
+  app.set_version_flag("--version", "lastbit " LASTBIT_VERSION);
+  app.require_subcommand(0, 1);
+  int status = ExitStatus(Verdict::kError);
+  const Grammar grammar{app, status};
+  AddVerify(grammar);
+  AddEmulate(grammar);
+  AddInspect(grammar);
+  AddProfiles(grammar);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : ExitStatus(Verdict::kError);
+  }
+  if (app.get_subcommands().empty()) PrintError("a subcommand is needed\n" + app.help());
+  return status;
+}
+
+}  // namespace
+}  // namespace lastbit
+
+int main(int argc, char** argv) {
+#ifdef __GLIBC__
+  // Each tile of rows takes and frees a few megabytes. Keeping them saves faulting them in again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+#endif
+  try {
+    return lastbit::Run(argc, argv);
+  } catch (const std::exception& error) {
+    lastbit::PrintError(error.what());
+    return lastbit::ExitStatus(lastbit::Verdict::kError);
+  }
+}

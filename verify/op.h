@@ -1,0 +1,39 @@
+// An op is one kind of kernel call. The command, the runner and the reports know ops only through
+// this interface.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "emulator/case/case.h"
+#include "support/parallel.h"
+#include "verify/result.h"
+
+namespace lastbit {
+
+struct Profile;
+
+// Every method throws InputError for a case that it cannot use.
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  // What the case holds, in words.
+  virtual std::vector<Detail> Describe(const Case& source, const Profile& profile) const = 0;
+
+  // Judges the case's outputs. The caller fills in the name, profile and tier.
+  virtual CaseResult Verify(const Case& source, const Profile& profile, Tier tier,
+                            const Execution& execution) const = 0;
+
+  // The same case with the outputs of the profile's recipe.
+  virtual Case Emulate(const Case& source, const Profile& profile,
+                       const Execution& execution) const = 0;
+};
+
+const Op& OpNamed(std::string_view name);
+
+// Judges a case with its op. Bad input gives the verdict `error`, and does not throw.
+CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,
+                      const Execution& execution);
+
+}  // namespace lastbit

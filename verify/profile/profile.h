@@ -1,0 +1,33 @@
+// A profile describes one kernel: what it promises and, if known, how it computes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "emulator/attention/recipe.h"
+#include "emulator/case/case.h"
+#include "verify/attention/contract.h"
+
+namespace lastbit {
+
+struct Profile {
+  std::string name = "generic";  // A built-in name, or the path that it was read from.
+  bool built_in = false;
+  std::string description;
+  Contract contract;
+  std::optional<Recipe> recipe;
+};
+
+// `origin` names the text in messages, and is the file that an `extends` path is relative to.
+Profile ParseProfile(std::string_view text, const std::string& origin);
+
+// A built-in name wins over a file of the same name.
+Profile LoadProfile(const std::string& name_or_path);
+
+// `chosen` if there is one, else the built-in profile that the case names, else `generic`.
+Profile ProfileFor(const Case& source, const std::optional<Profile>& chosen);
+
+const Recipe& RequireRecipe(const Profile& profile);
+
+}  // namespace lastbit

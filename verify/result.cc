@@ -1,0 +1,27 @@
+#include "verify/result.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lastbit {
+
+Verdict RunVerdict(std::span<const CaseResult> results) {
+  const auto any = [&](Verdict verdict) {
+    return std::any_of(results.begin(), results.end(),
+                       [&](const CaseResult& result) { return result.verdict == verdict; });
+  };
+  if (any(Verdict::kFail)) return Verdict::kFail;
+  return any(Verdict::kError) || !any(Verdict::kPass) ? Verdict::kError : Verdict::kPass;
+}
+
+int ExitStatus(Verdict run_verdict) {
+  if (run_verdict == Verdict::kPass) return 0;
+  return run_verdict == Verdict::kFail ? 1 : 2;
+}
+
+double Ratio(double error, double allowance) {
+  if (!std::isfinite(error)) return INFINITY;
+  return error == 0 ? 0 : std::fabs(error) / allowance;
+}
+
+}  // namespace lastbit

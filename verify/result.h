@@ -1,0 +1,56 @@
+// What verifying one case finds, in terms that every op and every report share.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "verify/tier.h"
+
+namespace lastbit {
+
+enum class Verdict { kPass, kFail, kError, kSkipped, kInconclusive };
+constexpr auto NamesOf(Verdict) {
+  return Names("pass", "fail", "error", "skipped", "inconclusive");
+}
+
+// One labelled line of a report.
+struct Detail {
+  std::string label;
+  std::string text;
+};
+
+struct CaseResult {
+  std::string name;
+  std::string path;  // Of the case's file, if it has one.
+  std::string profile;
+  Tier tier = Tier::kBound;
+  Verdict verdict = Verdict::kError;
+
+  std::string summary;                 // One line.
+  std::vector<Detail> details;         // The worst element, and so on.
+  std::vector<std::string> notes;      // Whole sentences.
+  std::vector<std::string> diagnosis;  // Fault names, likeliest first.
+
+  double worst_ratio = 0;  // Error over allowance.
+  double blind_share = 0;  // Of the rows with a nonzero reference, those where zeros would pass.
+  int64_t differing = 0;   // Words, for the exact tier.
+  int64_t compared = 0;
+  std::string dequantization;  // The form that the reference used, if the cache has scales.
+
+  // The worst ratio of each row, laid out [token][row_width]. A row fails if it is above 1.
+  std::vector<float> row_ratios;
+  int row_width = 1;
+};
+
+// kFail if any case failed; else kError on any error, or if none passed; else kPass.
+Verdict RunVerdict(std::span<const CaseResult> results);
+
+// 1, 2 or 0 for those three.
+int ExitStatus(Verdict run_verdict);
+
+// error / allowance. It is 0 for no error, and infinite for one that is not finite.
+double Ratio(double error, double allowance);
+
+}  // namespace lastbit
