@@ -3,8 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <map>
 
 #include "emulator/case/case_file.h"
+#include "numerics/block_scaled.h"
 #include "numerics/matrix_error.h"
 #include "numerics/tile_product.h"
 #include "support/random.h"
@@ -18,25 +20,71 @@ const Format& InputFormat(const Case& vectors) {
   return name == "e4m3" ? kE4m3 : FormatNamed(name);
 }
 
-TEST(MatrixUnit, MatchesHopperHardware) {
+MatrixUnit UnitOf(const Case& vectors) {
+  using enum MatrixUnit;
+  const std::string instruction = vectors.metadata.at("instruction");
+  if (instruction.starts_with("wgmma")) return kHopperWgmma;
+  if (instruction.starts_with("tcgen05")) return kBlackwell;
+  const std::map<std::string, MatrixUnit> by_gpu = {{"a100", kAmpere},    {"l40s", kAda},
+                                                    {"h100", kHopperMma}, {"b200", kHopperMma},
+                                                    {"mi200", kCdna2},    {"mi300", kCdna3}};
+  return by_gpu.at(vectors.name.substr(0, vectors.name.find('-')));
+}
+
+// One dot product, with its left operand repeated in every row of a tile.
+std::vector<float> InEveryRow(std::span<const float> values) {
+  std::vector<float> tile;
+  for (const float value : values) tile.insert(tile.end(), kTileRows, value);
+  return tile;
+}
+
+// The rows of a file of vectors that the slow model or the vector path gets wrong.
+int DifferingRows(const Case& vectors) {
+  const auto read = [&](const char* name) {
+    return vectors.Find(name) ? ReadFloats(vectors.Require(name), name) : std::vector<float>();
+  };
+  const std::vector<float> a = read("a"), b = read("b"), c = read("c"), d = read("d");
+  const std::vector<float> scale_a = read("scale_a"), scale_b = read("scale_b");
+  const auto depth = static_cast<int>(a.size() / c.size());
+  const MatrixUnit unit = UnitOf(vectors);
+  const Format& format = InputFormat(vectors);
+  int differing = 0;
+  for (size_t i = 0; i < c.size(); ++i) {
+    const auto row = [&](const std::vector<float>& all) {
+      return std::span(all).subspan(i * (all.size() / c.size()), all.size() / c.size());
+    };
+    const std::vector<float> left = InEveryRow(row(a));
+    std::vector<float> fast(kTileRows, c[i]);
+    float slow = 0;
+    if (scale_a.empty()) {
+      slow = Dot(unit, format, row(a), row(b), c[i]);
+      MultiplyTile({unit, format, left.data(), row(b).data(), depth, 1, depth, 1}, fast.data());
+    } else {
+      const auto instruction = vectors.name.find("nvfp4") != std::string::npos
+                                   ? ScaledInstruction::kNvfp4
+                                   : ScaledInstruction::kMxf4;
+      const ScaledOperand right{row(b), row(scale_b)};
+      slow = ScaledDot(instruction, format, {row(a), row(scale_a)}, right, c[i]);
+      MultiplyScaledTile({instruction, format, {left, InEveryRow(row(scale_a))}, right, depth, 1},
+                         fast.data());
+    }
+    const auto same = [&](float result) {
+      if (std::bit_cast<uint32_t>(result) == std::bit_cast<uint32_t>(d[i])) return true;
+      // AMD's NaN payloads are not established.
+      return vectors.name.starts_with("mi") && std::isnan(result) && std::isnan(d[i]);
+    };
+    differing += !same(slow) || !same(fast.back());
+  }
+  return differing;
+}
+
+TEST(MatrixUnit, MatchesHardware) {
   int files = 0;
-  for (const std::string& path : test::Vectors("h100-")) {
+  for (const std::string& path : test::Vectors()) {
     const Case vectors = LoadCase(path);
     if (vectors.Find("a") == nullptr) continue;
     ++files;
-    const MatrixUnit unit = vectors.metadata.at("instruction").starts_with("wgmma")
-                                ? MatrixUnit::kHopperWgmma
-                                : MatrixUnit::kHopperMma;
-    const auto read = [&](const char* name) { return ReadFloats(vectors.Require(name), name); };
-    const std::vector<float> a = read("a"), b = read("b"), c = read("c"), d = read("d");
-    const size_t depth = a.size() / c.size();
-    int differing = 0;
-    for (size_t i = 0; i < c.size(); ++i) {
-      const float result = Dot(unit, InputFormat(vectors), std::span(a).subspan(i * depth, depth),
-                               std::span(b).subspan(i * depth, depth), c[i]);
-      differing += std::bit_cast<uint32_t>(result) != std::bit_cast<uint32_t>(d[i]);
-    }
-    EXPECT_EQ(differing, 0) << vectors.name;
+    EXPECT_EQ(DifferingRows(vectors), 0) << vectors.name;
   }
   EXPECT_GE(files, 7);
 }
@@ -92,6 +140,54 @@ TEST(TileProduct, MatchesItsSlowTwinOnEveryTarget) {
       });
     }
   }
+}
+
+TEST(ScaledTileProduct, MatchesItsSlowTwinOnEveryTarget) {
+  using enum ScaledInstruction;
+  Random random(3);
+  for (int trial = 0; trial < 120; ++trial) {
+    const ScaledInstruction instruction = random.Pick({kMxf8f6f4, kMxf4, kNvfp4});
+    const Format format = instruction == kMxf8f6f4 ? random.Pick({kE4m3, kE5m2, kE2m1}) : kE2m1;
+    const size_t depth = random.Pick({32, 64, 128, 160});
+    const size_t runs = depth / kScaleRun;
+    const auto scales = [&](size_t count) {
+      std::vector<float> values =
+          Operands(random, ScaledRuleOf(instruction).scales, trial % 2, count);
+      for (float& value : values) value = std::isnan(value) && trial % 8 != 1 ? 1 : std::abs(value);
+      return values;
+    };
+    const auto left = Operands(random, format, trial % 4, kTileRows * depth);
+    const auto right = Operands(random, format, trial % 4, depth);
+    const auto left_scales = scales(kTileRows * runs);
+    const auto right_scales = scales(runs);
+    const auto start = Operands(random, kFp32, trial % 4, kTileRows);
+    test::ForEachSimdTarget([&] {
+      std::vector<float> fast = start;
+      MultiplyScaledTile({instruction,
+                          format,
+                          {left, left_scales},
+                          {right, right_scales},
+                          static_cast<int>(depth),
+                          1},
+                         fast.data());
+      for (int row = 0; row < kTileRows; ++row) {
+        std::vector<float> elements(depth), own_scales(runs);
+        for (size_t k = 0; k < depth; ++k) elements[k] = left[k * kTileRows + row];
+        for (size_t k = 0; k < runs; ++k) own_scales[k] = left_scales[k * kTileRows + row];
+        const float slow = ScaledDot(instruction, format, {elements, own_scales},
+                                     {right, right_scales}, start[row]);
+        EXPECT_TRUE(test::SameFloat(fast[row], slow)) << "trial " << trial << ", row " << row;
+      }
+    });
+  }
+}
+
+TEST(ScaledDot, WithPowerOfTwoScalesIsTheUnscaledInstructionScaled) {
+  Random random(4);
+  const std::vector<float> a = Operands(random, kE4m3, 0, 64), b = Operands(random, kE4m3, 0, 64);
+  const std::vector<float> scale_a(4, 0x1p9F), scale_b(4, 0x1p-4F);
+  EXPECT_EQ(ScaledDot(ScaledInstruction::kMxf8f6f4, kE4m3, {a, scale_a}, {b, scale_b}, 32 * 0.3F),
+            32 * Dot(MatrixUnit::kBlackwell, kE4m3, a, b, 0.3F));
 }
 
 TEST(AccumulationError, BoundsEachModelAndIsNotFarAbove) {
