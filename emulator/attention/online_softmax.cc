@@ -176,7 +176,7 @@ class SplitReplay {
     const int depth = stage.keys.Depth();
     if (depth == 0 || out.empty()) return;
     const float* weights = stage.rounded.data();
-    if (recipe_.interleaved) {
+    if (recipe_.interleave_values) {
       interleaved_.resize(static_cast<size_t>(depth) * kTileRows);
       for (ptrdiff_t key = 0; key < depth; ++key) {
         std::copy_n(weights + key * kTileRows, kTileRows,

@@ -76,7 +76,7 @@ Array<float> ReadQueries(const AttentionProblem& problem, const Recipe& recipe,
     } else {
       problem.queries.ReadOperands(tile.rows[lane], Dequantization::kExact, kFp32, row);
     }
-    if (recipe.interleaved) Interleave(row);
+    if (recipe.interleave_scores) Interleave(row);
     for (size_t k = 0; k < row.size(); ++k) queries[k * kTileRows + lane] = row[k];
   }
   return queries;
@@ -85,9 +85,9 @@ Array<float> ReadQueries(const AttentionProblem& problem, const Recipe& recipe,
 void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const OperandPlan& plan,
                    const RowTile& tile, int64_t first, int count) {
   const int block =
-      recipe.interleaved ? 32 : InstructionLength(plan.values.unit, plan.values.operands);
+      recipe.interleave_values ? 32 : InstructionLength(plan.values.unit, plan.values.operands);
   depth_ = (count + block - 1) / block * block;
-  shared_ = !recipe.interleaved &&
+  shared_ = !recipe.interleave_scores && !recipe.interleave_values &&
             problem.keys.parts.front().tensor == problem.values.parts.front().tensor;
   value_stride_ = shared_ ? problem.qk_width : problem.value_width;
   const size_t key_width = problem.qk_width;
@@ -106,9 +106,9 @@ void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const 
     if (row != kNoKey) present_[index] = 1;
     const std::span<float> key(&keys_[index * key_width], key_width);
     read(problem.keys, key);
-    if (recipe.interleaved) Interleave(key);
+    if (recipe.interleave_scores) Interleave(key);
     if (shared_) continue;
-    const size_t place = recipe.interleaved ? InterleavedIndex(index) : index;
+    const size_t place = recipe.interleave_values ? InterleavedIndex(index) : index;
     read(problem.values, {&values_[place * value_width], value_width});
   }
 }

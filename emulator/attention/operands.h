@@ -29,7 +29,7 @@ struct OperandPlan {
   float value_scale = 1;  // The folded scale of the values.
 };
 
-// Where product k of a run stands in the order of an `interleaved` recipe.
+// Where product k of a run stands in interleaved order.
 constexpr int64_t InterleavedIndex(int64_t k) {
   return k / 32 * 32 + k / 2 % 2 * 16 + k % 32 / 4 * 2 + k % 2;
 }

@@ -16,7 +16,8 @@ void DrawProducts(Random& random, Recipe& recipe) {
   Draw(random, recipe.score_order);
   if (recipe.IsPaired()) recipe.odd_tile_start = random.Pick({0, 256});
   if (random.Chance(0.1)) recipe.score_parts = random.Pick({2, 4});
-  recipe.interleaved = random.Chance(0.1);
+  recipe.interleave_scores = random.Chance(0.1);
+  recipe.interleave_values = recipe.interleave_scores && random.Chance(0.5);
   if (!recipe.IsPaired() && random.Chance(0.4)) Draw(random, recipe.accumulation);
   recipe.flush_subnormals = random.Chance(0.5);
 }

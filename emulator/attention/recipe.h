@@ -183,9 +183,11 @@ struct Recipe {
   int tile = 64;
   Traversal traversal = Traversal::kForward;
   ScoreOrder score_order = ScoreOrder::kLatentFirst;
-  int odd_tile_start = 0;    // The element at which every second tile's dot products start.
-  int score_parts = 1;       // Equal ranges of a dot product, summed apart and added in order.
-  bool interleaved = false;  // Of every 32 products, those with k mod 4 < 2 come first.
+  int odd_tile_start = 0;  // The element at which every second tile's dot products start.
+  int score_parts = 1;     // Equal ranges of a dot product, summed apart and added in order.
+  // Of every 32 products, those with k mod 4 < 2 come first.
+  bool interleave_scores = false;
+  bool interleave_values = false;
   Accumulation accumulation = Accumulation::kChained;
   bool flush_subnormals = false;  // In the fp32 arithmetic outside the matrix unit.
 
@@ -265,7 +267,8 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("score_order", recipe.score_order);
   visit("odd_tile_start", recipe.odd_tile_start);
   visit("score_parts", recipe.score_parts);
-  visit("interleaved", recipe.interleaved);
+  visit("interleave_scores", recipe.interleave_scores);
+  visit("interleave_values", recipe.interleave_values);
   visit("accumulation", recipe.accumulation);
   visit("flush_subnormals", recipe.flush_subnormals);
   visit("score_scale", recipe.score_scale);
