@@ -1,0 +1,61 @@
+// From work items to addresses. Device code that the CUDA and HIP kernels share.
+#ifndef LASTBIT_KERNELS_MLA_INDEXING_H_
+#define LASTBIT_KERNELS_MLA_INDEXING_H_
+
+#include "mla/problem.h"
+
+namespace lastbit::kernels {
+
+template <class Byte>
+__device__ inline Byte* RowAt(const Rows<Byte>& rows, int64_t outer, int64_t inner) {
+  return rows.data + outer * rows.outer_stride + inner * rows.inner_stride;
+}
+
+struct RowId {
+  int32_t token;
+  int32_t head;
+};
+
+__device__ inline RowId IdentifyRow(const Problem& problem, int32_t row) {
+  return {row / problem.heads, row % problem.heads};
+}
+
+// Row `row` of the item's group sees the positions below this one.
+__device__ inline int32_t VisibleEnd(const Problem& problem, const WorkItem& item, int row) {
+  return item.horizon + IdentifyRow(problem, item.first_row + row).token;
+}
+
+// The item after `item`, or one without rows.
+__device__ inline WorkItem NextItem(const Problem& problem, const WorkItem& item) {
+  return item.next >= 0 ? problem.items[item.next] : WorkItem{};
+}
+
+// Finding a key takes two steps, so that the load in the first can be issued a tile early.
+// This one returns the key's page id, or its slot in a top-k list, or -1 past the split's end.
+__device__ inline int32_t LoadListEntry(const Problem& problem, const WorkItem& item,
+                                        int32_t position) {
+  if (position >= item.end) return -1;
+  const uint32_t column = problem.sparse ? position : uint32_t(position) / problem.page_size;
+  return problem.lists[item.list * problem.list_stride + column];
+}
+
+struct KeyPlace {
+  int32_t page;  // Negative if there is no key here.
+  int32_t offset;
+};
+
+__device__ inline KeyPlace PlaceKey(const Problem& problem, int32_t entry, int32_t position) {
+  const uint32_t size = problem.page_size;
+  if (!problem.sparse) return {entry, int32_t(position % size)};
+  if (entry < 0 || entry >= problem.cache_slots) return {-1, 0};
+  return {int32_t(entry / size), int32_t(entry % size)};
+}
+
+// The index of a row's partial results. Consecutive splits are kGroupRows apart.
+__device__ inline int64_t PartialRow(int32_t slot, int row) {
+  return int64_t{slot} * kGroupRows + row;
+}
+
+}  // namespace lastbit::kernels
+
+#endif  // LASTBIT_KERNELS_MLA_INDEXING_H_

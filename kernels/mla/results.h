@@ -1,0 +1,110 @@
+// Stores a split's results, and merges splits. Device code that the CUDA and HIP kernels share.
+// `Output::Pack` rounds two values to the output type.
+#ifndef LASTBIT_KERNELS_MLA_RESULTS_H_
+#define LASTBIT_KERNELS_MLA_RESULTS_H_
+
+#include "mla/indexing.h"
+#include "mla/problem.h"
+#include "mla/softmax.h"
+
+namespace lastbit::kernels {
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
+// The last step of every row: takes in the sink, normalises, rounds and stores.
+template <class Output>
+class FinalRow {
+ public:
+  __device__ FinalRow(const Problem& problem, int32_t row, RunningMerge merge, bool stores_lse) {
+    const RowId id = IdentifyRow(problem, row);
+    sink_ = merge.AddSink(problem, id.head);
+    const Normaliser normaliser = Normalise(merge.peak, merge.sum);
+    factor_ = normaliser.factor;
+    out_ = reinterpret_cast<uint32_t*>(RowAt(problem.out, id.token, id.head));
+    if (stores_lse && problem.lse != nullptr) {
+      problem.lse[id.token * problem.lse_stride + id.head] = normaliser.lse * kLn2;
+    }
+  }
+
+  template <int kCount>
+  __device__ void Store(int column, Vector<float, kCount> values) const {
+    Vector<uint32_t, kCount / 2> packed;
+    for (float& value : values.at) value = sink_.Apply(value, 0) * factor_;
+    for (int i = 0; i < kCount / 2; ++i) {
+      packed.at[i] = Output::Pack(values.at[2 * i], values.at[2 * i + 1]);
+    }
+    *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(out_ + column / 2) = packed;
+  }
+
+ private:
+  RunningMerge::Weights sink_;
+  float factor_;
+  uint32_t* out_;
+};
+
+// Stores one thread's share of row `row` of an item: kPieces pieces, `step` columns apart from
+// `column` on. `piece(i)` returns the accumulated values of piece i.
+template <class Output, int kPieces, class Piece>
+__device__ inline void StoreSplit(const Problem& problem, const WorkItem& item, int row,
+                                  Normaliser normaliser, const Scales& scales, int column, int step,
+                                  Piece piece) {
+  if (row >= item.rows) return;
+  const float factor = normaliser.factor * scales.value;
+  const auto normalised = [&](int i) {
+    auto values = piece(i);
+    for (float& value : values.at) value *= factor;
+    return values;
+  };
+  if (item.slot >= 0) {
+    const int64_t index = PartialRow(item.slot, row);
+    if (column == 0) problem.partial_lse[index] = normaliser.lse;
+    float* partial = problem.partial_out + index * kValueWidth + column;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      *reinterpret_cast<decltype(piece(0))*>(partial + i * step) = normalised(i);
+    }
+    return;
+  }
+  RunningMerge alone;
+  alone.Add(normaliser.lse);
+  const FinalRow<Output> final_row(problem, item.first_row + row, alone, column == 0);
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) final_row.Store(column + i * step, normalised(i));
+}
+
+inline constexpr int kMergeThreads = kValueWidth / 4;
+
+// Merges row `row` of a task. Each of kMergeThreads threads takes four columns.
+template <class Output>
+__device__ inline void MergeRow(const Problem& problem, const MergeTask& task, int row,
+                                int thread) {
+  if (row >= task.rows) return;
+  constexpr int kBatch = 8;  // Splits whose loads are in flight together.
+  RunningMerge merge;
+  Vector<float, 4> total{};
+  for (int first = 0; first < task.splits; first += kBatch) {
+    float lse[kBatch];
+    Vector<float, 4> parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= task.splits) break;
+      const int64_t index = PartialRow(task.first_slot + first + i, row);
+      lse[i] = problem.partial_lse[index];
+      parts[i] = reinterpret_cast<Vector<float, 4>*>(problem.partial_out + index * kValueWidth)[thread];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= task.splits) break;
+      const RunningMerge::Weights weights = merge.Add(lse[i]);
+      for (int j = 0; j < 4; ++j) total.at[j] = weights.Apply(total.at[j], parts[i].at[j]);
+    }
+  }
+  FinalRow<Output>(problem, task.first_row + row, merge, thread == 0).Store(4 * thread, total);
+}
+
+}  // namespace lastbit::kernels
+
+#endif  // LASTBIT_KERNELS_MLA_RESULTS_H_
