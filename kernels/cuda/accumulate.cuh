@@ -1,7 +1,5 @@
-// The third warpgroup: softmax and the product with the values, 128 output columns a warp. Every
-// warp works out all the weights, which is cheaper than exchanging maxima.
-//
-// Lane 4g + t holds rows g and g + 8, and of every eight keys or columns, 2t and 2t + 1.
+// The last step: multiplies a tile's weights by its values, 64 output columns a warp. Widening the
+// values again costs less than passing the widened keys on through shared memory.
 #ifndef LASTBIT_KERNELS_CUDA_ACCUMULATE_CUH_
 #define LASTBIT_KERNELS_CUDA_ACCUMULATE_CUH_
 
@@ -11,123 +9,114 @@
 
 namespace lastbit::kernels {
 
-inline constexpr int kWarpColumns = kValueWidth / kRoleWarps;
-inline constexpr int kColumnSteps = kWarpColumns / kStep;
-inline constexpr int kTileSteps = kTile / kStep;
+inline constexpr int kWarpColumns = kValueWidth / kValueWarps;
 
-using Totals = float[kColumnSteps][2][4];
-using Weights = uint32_t[kTileSteps][4];
-
-// Advances row g + 8 * `half` by a tile. Returns the factor for its totals.
-template <class Operand>
-__device__ inline float WeighRow(const float4 (&scores)[kTile / 8], int half, const Scales& scales,
-                                 RunningSoftmax& softmax, Weights& weights) {
-  float2 pairs[kTile / 8];
-  float peak = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kTile / 8; ++i) {
-    pairs[i] = half == 0 ? float2{scores[i].x, scores[i].y} : float2{scores[i].z, scores[i].w};
-    peak = fmaxf(peak, fmaxf(pairs[i].x, pairs[i].y));
-  }
-  peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-  peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
-  const float factor = softmax.Raise(peak, scales);
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kTile / 8; ++i) {
-    const float even = softmax.Weight(pairs[i].x, scales);
-    const float odd = softmax.Weight(pairs[i].y, scales);
-    sum += even + odd;
-    weights[i / 2][i % 2 * 2 + half] = Operand::Pack(even, odd);
-  }
-  softmax.Add(factor, sum);
-  return factor;
-}
+// Accumulator kPack * v + i has element i of each 16-bit unit in vector v. Lane 4g + t holds units
+// 2t and 2t + 1 of row g, then of row g + 8.
+using Totals = float[kWarpColumns / 8][4];
 
 __device__ inline void Rescale(Totals& totals, float upper, float lower) {
   if (__all_sync(kAllLanes, upper == 1 && lower == 1)) return;  // Saves time and changes no bit.
 #pragma unroll
-  for (auto& step : totals) {
+  for (auto& four : totals) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) step[i / 4][i % 4] *= i % 4 < 2 ? upper : lower;
+    for (int i = 0; i < 4; ++i) four[i] *= i < 2 ? upper : lower;
   }
 }
 
-template <class Operand, int kStride>
-__device__ inline void MultiplyValues(const Weights& weights, const uint8_t* values, int lane,
+template <bool kLargeScales, class Cache>
+__device__ inline void MultiplyValues(const Stage<Cache>& stage, int warp, int lane,
                                       Totals& totals) {
-  const uint8_t* row = values + lane % 16 * kStride + lane / 16 * kVectorBytes;
+  constexpr int kPack = Cache::kPack;
+  constexpr int kVectors = kWarpColumns / 8 / kPack;
+  // Each load takes one vector of all 16 keys, then the next vector.
+  const uint8_t* values =
+      stage.keys + KeyOffset<Cache>(lane % 16) + (warp * kVectors + lane / 16) * kVectorBytes;
 #pragma unroll
-  for (int keys = 0; keys < kTileSteps; ++keys) {
+  for (int step = 0; step < kTileSteps; ++step) {
+    uint32_t weights[4];
+    LoadMatrices(weights, &stage.patches[step][lane / 8 % 2].weights[lane / 16][lane % 8 * 4]);
 #pragma unroll
-    for (int step = 0; step < kColumnSteps; ++step) {
-      uint32_t operand[4];
-      LoadMatricesTransposed(operand, row + keys * kStep * kStride + 2 * kStep * step);
-      Operand::Mma(totals[step][0], weights[keys], operand[0], operand[1]);
-      Operand::Mma(totals[step][1], weights[keys], operand[2], operand[3]);
+    for (int vector = 0; vector < kVectors; vector += 2) {
+      uint32_t words[4];
+      LoadMatricesTransposed(words,
+                             values + KeyOffset<Cache>(step * kStep) + vector * kVectorBytes);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        Registers<kPack> early = Cache::WidenValues(words[2 * i]);
+        Registers<kPack> late = Cache::WidenValues(words[2 * i + 1]);
+        if constexpr (kBlockScaled<Cache>) {
+          const uint2 factors = *reinterpret_cast<const uint2*>(
+              &stage.scales.factors[warp * kVectors + vector + i][lane % 4 * 16 + 4 * step]);
+          Cache::template Scale<kLargeScales>(early, factors.x);
+          Cache::template Scale<kLargeScales>(late, factors.y);
+        }
+#pragma unroll
+        for (int j = 0; j < kPack; ++j) {
+          Cache::Operand::Mma(totals[(vector + i) * kPack + j], weights, early.at[j], late.at[j]);
+        }
+      }
     }
   }
 }
 
-template <class Cache, class Output>
+template <class Cache>
+__device__ inline void AccumulateTile(const Stage<Cache>& stage, int warp, int lane,
+                                      Totals& totals) {
+  Rescale(totals, stage.rescale[lane / 4], stage.rescale[lane / 4 + 8]);
+  if constexpr (kBlockScaled<Cache>) {
+    if (*reinterpret_cast<const uint32_t*>(stage.scales.large) != 0) {
+      return MultiplyValues<true>(stage, warp, lane, totals);
+    }
+  }
+  MultiplyValues<false>(stage, warp, lane, totals);
+}
+
+// Stores this lane's share of row g + 8 * `half`.
+template <class Output, int kPack>
 __device__ inline void StoreRow(const Problem& problem, const WorkItem& item, const Totals& totals,
-                                int half, RunningSoftmax softmax, const Scales& scales, int warp,
+                                int half, Normaliser normaliser, const Scales& scales, int warp,
                                 int lane) {
-  softmax.sum += __shfl_xor_sync(kAllLanes, softmax.sum, 2);
-  softmax.sum += __shfl_xor_sync(kAllLanes, softmax.sum, 1);
-  // Widened values are in the cache's order, which gives each lane four adjacent columns.
-  constexpr int kWidth = Cache::kWidened ? 4 : 2;
+  constexpr int kWidth = 2 * kPack;
   StoreSplit<Output, kWarpColumns / (4 * kWidth)>(
-      problem, item, lane / 4 + 8 * half, Normalise(softmax.peak, softmax.sum), scales,
-      warp * kWarpColumns + lane % 4 * kWidth, 4 * kWidth, [&](int piece) {
+      problem, item, lane / 4 + 8 * half, normaliser, scales,
+      warp * kWarpColumns + lane % 4 * kWidth, 4 * kWidth, [&](int vector) {
         Vector<float, kWidth> values;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          const int eights = piece * kWidth / 2 + i / 2;
-          values.at[Cache::Dimension(i / 2 * 8 + i % 2)] =
-              totals[eights / 2][eights % 2][2 * half + i % 2];
+          values.at[i] = totals[vector * kPack + i % kPack][2 * half + i / kPack];
         }
         return values;
       });
 }
 
-template <class Cache, class Output>
+template <class Output, class Cache>
 __device__ inline void AccumulateTiles(const Problem& problem, WorkItem item,
                                        Pipeline<Cache>& pipeline, int warp, int lane) {
-  using Operand = typename Cache::Operand;
   const Scales scales = LoadScales(problem);
-  const int column_bytes = 2 * warp * kWarpColumns;
-  typename Pipeline<Cache>::StoredRing::Position stored;
-  typename Pipeline<Cache>::ScoredRing::Position from;
+  Cursor<Cache> at;
   while (item.rows > 0) {
     const WorkItem next = NextItem(problem, item);
-    RunningSoftmax softmax[2];
     Totals totals = {};
+    Normaliser normalisers[2];
     int32_t start = item.begin;
     do {
-      const auto& scored = pipeline.scored.WaitFull(from);
-      float4 scores[kTile / 8];
-#pragma unroll
-      for (int i = 0; i < kTile / 8; ++i) scores[i] = scored.scores[i][lane];
-      Weights weights;
-      const float upper = WeighRow<Operand>(scores, 0, scales, softmax[0], weights);
-      const float lower = WeighRow<Operand>(scores, 1, scales, softmax[1], weights);
-      Rescale(totals, upper, lower);
-      if constexpr (Cache::kWidened) {
-        MultiplyValues<Operand, kWidenedStride>(weights, scored.operands + column_bytes, lane,
-                                                totals);
-      } else {
-        MultiplyValues<Operand, Cache::kStride>(
-            weights, pipeline.stored.WaitFull(stored).keys + column_bytes, lane, totals);
-        pipeline.stored.empty[stored.stage].ArriveAsWarp();
-        stored.Advance();
-      }
-      pipeline.scored.empty[from.stage].ArriveAsWarp();
-      from.Advance();
+      Stage<Cache>& stage = pipeline.stages[at.stage];
+      stage.weighed.Wait(at.lap);
+      AccumulateTile(stage, warp, lane, totals);
       start += kTile;
+      if (start >= item.end) {
+        normalisers[0] = stage.normalisers[lane / 4];
+        normalisers[1] = stage.normalisers[lane / 4 + 8];
+      }
+      stage.released.ArriveAsWarp();
+      at.Advance();
     } while (start < item.end);
-    StoreRow<Cache, Output>(problem, item, totals, 0, softmax[0], scales, warp, lane);
-    StoreRow<Cache, Output>(problem, item, totals, 1, softmax[1], scales, warp, lane);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      StoreRow<Output, Cache::kPack>(problem, item, totals, half, normalisers[half], scales, warp,
+                                     lane);
+    }
     item = next;
   }
 }

@@ -9,37 +9,33 @@
 #include "cuda/accumulate.cuh"
 #include "cuda/load.cuh"
 #include "cuda/score.cuh"
+#include "cuda/weigh.cuh"
 #include "mla/backend.h"
 
 namespace lastbit::kernels {
 namespace {
 
-constexpr int kThreads = 3 * kRoleThreads;
 constexpr size_t kSharedLimit = 227 * 1024;
 
 template <class Cache, class Output, bool kFp8Queries>
-__global__ __launch_bounds__(kThreads, 1) void Decode(const __grid_constant__ Problem problem) {
+__global__ __launch_bounds__(Pipeline<Cache>::kThreads,
+                             1) void Decode(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto& pipeline = *reinterpret_cast<Pipeline<Cache>*>(shared);
   const WorkItem item = problem.items[blockIdx.x];
-  if (threadIdx.x == 0) pipeline.Init();
+  if (threadIdx.x < Cache::kStages) pipeline.stages[threadIdx.x].Init();
   __syncthreads();
   AllowNextKernel();
 
-  const int role = __shfl_sync(kAllLanes, threadIdx.x / kRoleThreads, 0);
-  const int warp = threadIdx.x % kRoleThreads / kWarpSize;
+  // The shuffle tells the compiler that all lanes take the same branch.
+  int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   const int lane = threadIdx.x % kWarpSize;
-  // The three shares add up to the 3 * 168 registers that the block starts with.
-  if (role == 0) {
-    ReleaseRegisters<88>();
-    LoadTiles(problem, item, pipeline, warp, lane);
-  } else if (role == 1) {
-    ClaimRegisters<240>();
-    ScoreTiles<Cache, kFp8Queries>(problem, item, pipeline, warp, lane);
-  } else {
-    ClaimRegisters<176>();
-    AccumulateTiles<Cache, Output>(problem, item, pipeline, warp, lane);
-  }
+  if (warp < Cache::kLoadWarps) return LoadTiles(problem, item, pipeline, warp, lane);
+  warp -= Cache::kLoadWarps;
+  if (warp < kWeighWarps) return WeighTiles(problem, item, pipeline, warp, lane);
+  warp -= kWeighWarps;
+  if (warp < kValueWarps) return AccumulateTiles<Output>(problem, item, pipeline, warp, lane);
+  ScoreTiles<kFp8Queries>(problem, item, pipeline, warp - kValueWarps, lane);
 }
 
 template <class Output>
@@ -62,7 +58,7 @@ void LaunchPath(const Problem& problem, int32_t blocks, int64_t merges, cudaStre
   Check(cudaFuncSetAttribute(decode, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              sizeof(Pipeline<Cache>)));
   cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                            .blockDim = dim3(kThreads),
+                            .blockDim = dim3(Pipeline<Cache>::kThreads),
                             .dynamicSmemBytes = sizeof(Pipeline<Cache>),
                             .stream = stream};
   Check(cudaLaunchKernelEx(&config, decode, problem));

@@ -1,79 +1,106 @@
-// The shared memory through which a block's three warpgroups pass tiles of 64 keys:
+// A block's shared memory: a ring of stages, each of which takes a tile of 64 keys through
 //
-//   LoadTiles --stored keys--> ScoreTiles --scores, widened values--> AccumulateTiles
+//   LoadTiles -> ScoreTiles -> WeighTiles -> AccumulateTiles
+//
+// Each step has its own warps, and a barrier that tells the next step that it is done. Every warp
+// walks the block's items and their tiles in the same order. An empty item still has one tile.
 #ifndef LASTBIT_KERNELS_CUDA_PIPELINE_CUH_
 #define LASTBIT_KERNELS_CUDA_PIPELINE_CUH_
 
 #include "cuda/formats.cuh"
 #include "cuda/ptx.cuh"
 #include "mla/problem.h"
+#include "mla/softmax.h"
 
 namespace lastbit::kernels {
 
 inline constexpr int kTile = 64;
-inline constexpr int kRoleWarps = 4;
-inline constexpr int kRoleThreads = kRoleWarps * kWarpSize;
-inline constexpr int kWarpKeys = kTile / kRoleWarps;
-inline constexpr int kQueryStride = PaddedStride(2 * kKeyWidth);
-inline constexpr int kWidenedStride = PaddedStride(2 * kValueWidth);
+inline constexpr int kStep = 16;  // Products that one matrix instruction adds to each result.
+inline constexpr int kTileSteps = kTile / kStep;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kWeighWarps = 2;
+inline constexpr int kValueWarps = 8;
 
-// A position in a ring of buffers.
-template <int kStages>
-struct Cursor {
-  int stage = 0;
-  uint32_t lap = 0;  // Modulo 2.
+// Keys are stored in runs of kPack, which have this size in any format. A run is one bulk copy, and
+// a vector of padding after each puts any eight consecutive keys in different banks.
+inline constexpr int kRunBytes = 2 * kKeyWidth;
+inline constexpr int kRunStride = kRunBytes + kVectorBytes;
 
-  __device__ void Advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    lap ^= 1;
-  }
+template <class Cache>
+inline constexpr int kKeyBytes = kRunBytes / Cache::kPack;
+
+template <class Cache>
+__host__ __device__ constexpr int KeyOffset(uint32_t key) {
+  return key * kKeyBytes<Cache> + key / Cache::kPack * kVectorBytes;
+}
+
+struct NoScales {};
+
+struct alignas(16) BlockScales {
+  static constexpr int kWords = 6;
+  // The aligned words that hold a key's scales, and where in the first word they start.
+  struct Stored {
+    uint32_t words[kWords];
+    uint32_t skew;
+  };
+
+  // Orders keys so that a lane finds those of its value operands, 8i + 2t and 8i + 2t + 1,
+  // together.
+  __device__ static int Column(uint32_t key) { return key % 8 / 2 * 16 + key / 8 * 2 + key % 2; }
+
+  uint16_t factors[kMxScalesPerKey][kTile];  // [block][Column(key)]
+  uint8_t large[16];                         // For each step of keys: is any scale large?
+  Stored stored[kTile];
 };
 
-template <class Stage, int kStages>
-struct Ring {
-  using Position = Cursor<kStages>;
+// Eight rows against 16 keys. Their weights replace their scores.
+union Patch {
+  float4 scores[kWarpSize];        // Lane 4g + t: row g, keys 2t, 2t + 1, 2t + 8, 2t + 9.
+  uint32_t weights[2][kWarpSize];  // The same keys, in pairs.
+};
 
-  __device__ void Init(uint32_t writers) {
-    for (Barrier& barrier : full) barrier.Init(writers);
-    for (Barrier& barrier : empty) barrier.Init(kRoleWarps);
-  }
-  // A new barrier counts as having just finished an odd phase, so the first lap does not wait.
-  __device__ Stage& WaitEmpty(Position at) {
-    empty[at.stage].Wait(at.lap ^ 1);
-    return stages[at.stage];
-  }
-  __device__ const Stage& WaitFull(Position at) {
-    full[at.stage].Wait(at.lap);
-    return stages[at.stage];
+template <class Cache>
+struct alignas(128) Stage {
+  __device__ void Init() {
+    loaded.Init(Cache::kLoadWarps * (kBlockScaled<Cache> ? 1 + kWarpSize : 1));
+    scored.Init(kTileSteps);
+    weighed.Init(kWeighWarps);
+    released.Init(kValueWarps);
+    FenceBulkCopies();
   }
 
-  Stage stages[kStages];
-  Barrier full[kStages];
-  Barrier empty[kStages];
+  uint8_t keys[KeyOffset<Cache>(kTile)];  // Zero where there is no key, since 0 * NaN is NaN.
+  Patch patches[kTileSteps][kWeighWarps];
+  std::conditional_t<kBlockScaled<Cache>, BlockScales, NoScales> scales;
+  alignas(8) uint16_t present[kTileSteps];  // A bit for each key.
+  float rescale[kGroupRows];
+  Normaliser normalisers[kGroupRows];  // Set in an item's last tile.
+  Barrier loaded, scored, weighed, released;
 };
 
 template <class Cache>
 struct Pipeline {
-  struct alignas(128) Stored {
-    uint8_t keys[kTile * Cache::kStride];  // Zero where there is no key, since 0 * NaN is NaN.
-    uint32_t present[kRoleWarps];          // A bit for each key.
-  };
-  struct alignas(128) Scored {
-    float4 scores[kTile / 8][kWarpSize];  // Accumulators of 8 keys, as each lane holds them.
-    // Widened values. At the start of an item, the queries pass through here too.
-    uint8_t operands[Cache::kWidened ? kTile * kWidenedStride : kGroupRows * kQueryStride];
-  };
-  using StoredRing = Ring<Stored, Cache::kStages>;
-  using ScoredRing = Ring<Scored, 2>;
+  static_assert(Cache::kStages % Cache::kScoreTeams == 0,
+                "a team must see every phase of a stage's barrier, so each stage has one team");
+  static constexpr int kScoreWarps = Cache::kScoreTeams * kTileSteps;
+  static constexpr int kThreads =
+      kWarpSize * (Cache::kLoadWarps + kScoreWarps + kWeighWarps + kValueWarps);
 
-  __device__ void Init() {
-    stored.Init(kRoleThreads + kRoleWarps);  // Every thread's copies, and every warp's stores.
-    scored.Init(kRoleWarps);
+  Stage<Cache> stages[Cache::kStages];
+  uint8_t queries[kGroupRows * kRunStride];
+};
+
+// A warp's position in the ring.
+template <class Cache>
+struct Cursor {
+  uint32_t stage = 0;
+  uint32_t lap = 0;  // Modulo 2.
+
+  __device__ void Advance() {
+    if (++stage < Cache::kStages) return;
+    stage = 0;
+    lap ^= 1;
   }
-
-  StoredRing stored;
-  ScoredRing scored;
 };
 
 }  // namespace lastbit::kernels

@@ -33,6 +33,11 @@ struct Bf16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  __device__ static uint32_t Twice(uint16_t value) {
+    uint32_t pair;
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(value));
+    return pair;
+  }
   __device__ static uint32_t Multiply(uint32_t a, uint32_t b) {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -51,9 +56,12 @@ struct Fp16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
-  __device__ static uint32_t FromE4m3(uint16_t pair) {
-    uint32_t wide;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  __device__ static uint2 FromE4m3(uint32_t four) {
+    uint2 wide;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(wide.x), "=r"(wide.y)
+        : "r"(four));
     return wide;
   }
   __device__ static float ToFloat(uint16_t value) {
@@ -75,6 +83,13 @@ __device__ inline uint32_t SelectBits(uint32_t mask, uint32_t ones, uint32_t zer
   return ones;
 }
 
+// Each nibble of `selector` picks a byte of `word`; with 8 added, it picks copies of that byte's
+// sign.
+__device__ inline uint32_t PickBytes(uint32_t word, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -94,21 +109,7 @@ __device__ inline void LoadMatricesTransposed(uint32_t (&to)[4], const void* row
                : "memory");
 }
 
-__device__ inline void StoreMatrices(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
-               :
-               : "r"(SharedAddress(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
-// Start copying 16 or 4 bytes to shared memory. Only `present` bytes are read; the rest are zeroed.
-__device__ inline void CopyAsync16(void* to, const void* from, uint32_t present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(SharedAddress(to)), "l"(from), "r"(present)
-               : "memory");
-}
-
+// Starts copying 4 bytes to shared memory. Only `present` bytes are read; the rest are zeroed.
 __device__ inline void CopyAsync4(void* to, const void* from, uint32_t present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                :
@@ -117,6 +118,11 @@ __device__ inline void CopyAsync4(void* to, const void* from, uint32_t present) 
 }
 
 __device__ inline void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Orders this thread's stores to shared memory before later bulk copies to the same place.
+__device__ inline void FenceBulkCopies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A barrier in shared memory whose phases alternate in parity.
 class Barrier {
@@ -130,6 +136,25 @@ class Barrier {
     __syncwarp();
     if (threadIdx.x % kWarpSize != 0) return;
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+  // The same, and the phase also waits for `bytes` of bulk copies.
+  __device__ void ArriveAsWarpExpecting(uint32_t bytes) {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                   :
+                   : "r"(SharedAddress(this)), "r"(bytes)
+                   : "memory");
+    }
+    __syncwarp();
+  }
+  // Starts a bulk copy that counts towards this phase. Everything is a multiple of 16 bytes.
+  __device__ void CopyBulk(void* to, const void* from, uint32_t bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        :
+        : "r"(SharedAddress(to)), "l"(from), "r"(bytes), "r"(SharedAddress(this))
+        : "memory");
   }
   // One arrival for this thread, once the copies that it has started are complete.
   __device__ void ArriveAfterCopies() {
@@ -157,20 +182,11 @@ __device__ inline void SyncThreadsOf() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
-// Set the registers of each thread of a warpgroup.
-template <int kCount>
-__device__ inline void ReleaseRegisters() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-
-template <int kCount>
-__device__ inline void ClaimRegisters() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-
 // Programmatic dependent launch: the next kernel may start early, and waits for this one's results.
 __device__ inline void AllowNextKernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void WaitForPreviousKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void WaitForPreviousKernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 }  // namespace lastbit::kernels
 

@@ -1,6 +1,7 @@
 #include "mla/arguments.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <initializer_list>
 #include <string_view>
@@ -60,6 +61,12 @@ Storage StorageOf(const LastbitTensor& tensor, const LastbitAttribute* format) {
   throw Unsupported(std::string("the format of ") + tensor.name + " is not supported");
 }
 
+Divisor DivisorOf(int64_t value) {
+  const int shift = 31 + static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)));
+  return {static_cast<int32_t>(value),
+          static_cast<uint32_t>(((int64_t{1} << shift) + value - 1) / value), shift};
+}
+
 bool Is16Bit(int32_t dtype) { return dtype == LASTBIT_BF16 || dtype == LASTBIT_FP16; }
 
 template <class Byte>
@@ -87,9 +94,11 @@ void ReadQueries(const LastbitCall& call, Arguments& arguments) {
   if (q.shape[2] != kKeyWidth || out.shape[2] != kValueWidth) {
     throw Unsupported("keys must be 576 wide and values 512");
   }
+  if (heads < 1) Reject(q.name, "must have at least one head");
   if (tokens * heads >= kMaxCount) throw Unsupported("there must be fewer than 2^30 rows");
   arguments.shape.tokens = tokens;
-  arguments.shape.heads = problem.heads = static_cast<int32_t>(heads);
+  arguments.shape.heads = static_cast<int32_t>(heads);
+  problem.heads = DivisorOf(heads);
   problem.q = RowsOf<const uint8_t>(q, kVectorBytes);
   problem.out = RowsOf<uint8_t>(out, kVectorBytes);
   if (!Is16Bit(q.dtype)) {
@@ -109,7 +118,7 @@ void ReadCache(const LastbitCall& call, Problem& problem) {
     Reject(cache.name, "must have a page size of at least 1 and under 2^30");
   }
   problem.cache = RowsOf<const uint8_t>(cache, kVectorBytes);
-  problem.page_size = static_cast<int32_t>(cache.shape[1]);
+  problem.page_size = DivisorOf(cache.shape[1]);
   problem.cache_slots = cache.shape[0] * cache.shape[1];
   if (mxfp4) {
     const LastbitTensor& scales = Required(call, "kv_scale");
@@ -131,7 +140,7 @@ void ReadLists(const LastbitCall& call, Arguments& arguments) {
   problem.lists = static_cast<const int32_t*>(lists.data);
   problem.list_stride = lists.strides[0];
   shape.requests = lists.shape[0];
-  shape.max_keys = lists.shape[1] * (problem.sparse ? 1 : problem.page_size);
+  shape.max_keys = lists.shape[1] * (problem.sparse ? 1 : problem.page_size.value);
   shape.max_keys = std::min(shape.max_keys, kMaxCount - 1);
   shape.causal = !problem.sparse && lastbit_number(&call, "causal", 0) != 0;
   if (problem.sparse) {
@@ -166,10 +175,10 @@ const int32_t* HostCopy(const LastbitCall& call, const char* name) {
 void CheckPages(const LastbitCall& call, const Problem& problem,
                 std::span<const Request> requests) {
   const int32_t* table = HostCopy(call, "block_table");
-  const int64_t pages = problem.cache_slots / problem.page_size;
+  const int64_t pages = problem.cache_slots / problem.page_size.value;
   for (const Request& request : requests) {
     const int64_t index = &request - requests.data();
-    for (int64_t entry = 0; entry * problem.page_size < request.keys; ++entry) {
+    for (int64_t entry = 0; entry * problem.page_size.value < request.keys; ++entry) {
       const int32_t page = table[index * problem.list_stride + entry];
       if (page < 0 || page >= pages) {
         Reject("block_table", "gives request " + std::to_string(index) + " page " +

@@ -6,6 +6,16 @@
 
 namespace lastbit::kernels {
 
+struct Division {
+  int32_t quotient;
+  int32_t remainder;
+};
+
+__device__ inline Division Divide(int32_t number, const Divisor& divisor) {
+  const auto quotient = int32_t(uint64_t{uint32_t(number)} * divisor.multiplier >> divisor.shift);
+  return {quotient, number - quotient * divisor.value};
+}
+
 template <class Byte>
 __device__ inline Byte* RowAt(const Rows<Byte>& rows, int64_t outer, int64_t inner) {
   return rows.data + outer * rows.outer_stride + inner * rows.inner_stride;
@@ -17,7 +27,8 @@ struct RowId {
 };
 
 __device__ inline RowId IdentifyRow(const Problem& problem, int32_t row) {
-  return {row / problem.heads, row % problem.heads};
+  const auto [token, head] = Divide(row, problem.heads);
+  return {token, head};
 }
 
 // Row `row` of the item's group sees the positions below this one.
@@ -35,7 +46,7 @@ __device__ inline WorkItem NextItem(const Problem& problem, const WorkItem& item
 __device__ inline int32_t LoadListEntry(const Problem& problem, const WorkItem& item,
                                         int32_t position) {
   if (position >= item.end) return -1;
-  const uint32_t column = problem.sparse ? position : uint32_t(position) / problem.page_size;
+  const int32_t column = problem.sparse ? position : Divide(position, problem.page_size).quotient;
   return problem.lists[item.list * problem.list_stride + column];
 }
 
@@ -45,10 +56,10 @@ struct KeyPlace {
 };
 
 __device__ inline KeyPlace PlaceKey(const Problem& problem, int32_t entry, int32_t position) {
-  const uint32_t size = problem.page_size;
-  if (!problem.sparse) return {entry, int32_t(position % size)};
+  if (!problem.sparse) return {entry, Divide(position, problem.page_size).remainder};
   if (entry < 0 || entry >= problem.cache_slots) return {-1, 0};
-  return {int32_t(entry / size), int32_t(entry % size)};
+  const auto [page, offset] = Divide(entry, problem.page_size);
+  return {page, offset};
 }
 
 // The index of a row's partial results. Consecutive splits are kGroupRows apart.

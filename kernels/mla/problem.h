@@ -23,6 +23,13 @@ struct Rows {
   int64_t inner_stride = 0;
 };
 
+// Divides numbers under 2^31 by multiplying, since GPUs have no integer division.
+struct Divisor {
+  int32_t value = 1;
+  uint32_t multiplier = uint32_t{1} << 31;  // ceil(2^shift / value)
+  int32_t shift = 31;                       // 31 + ceil(log2 value)
+};
+
 // One group of rows against one split of its keys. Block b starts at item b and follows `next`.
 struct alignas(16) WorkItem {
   int32_t list = 0;       // The row of the block table or of the top-k indices.
@@ -46,8 +53,8 @@ struct alignas(16) MergeTask {
 struct Problem {
   Storage query_storage = Storage::kBf16;
   Storage cache_storage = Storage::kBf16;
-  int32_t heads = 0;
-  int32_t page_size = 0;
+  Divisor heads;
+  Divisor page_size;
   int64_t cache_slots = 0;
   float sm_scale = 0;
 

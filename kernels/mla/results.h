@@ -93,7 +93,8 @@ __device__ inline void MergeRow(const Problem& problem, const MergeTask& task, i
       if (first + i >= task.splits) break;
       const int64_t index = PartialRow(task.first_slot + first + i, row);
       lse[i] = problem.partial_lse[index];
-      parts[i] = reinterpret_cast<Vector<float, 4>*>(problem.partial_out + index * kValueWidth)[thread];
+      parts[i] =
+          reinterpret_cast<Vector<float, 4>*>(problem.partial_out + index * kValueWidth)[thread];
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
