@@ -1,7 +1,6 @@
 // The last step: multiplies a tile's weights by its values, 64 output columns a warp. Widening the
 // values again costs less than passing the widened keys on through shared memory.
-#ifndef LASTBIT_KERNELS_CUDA_ACCUMULATE_CUH_
-#define LASTBIT_KERNELS_CUDA_ACCUMULATE_CUH_
+#pragma once
 
 #include "cuda/pipeline.cuh"
 #include "mla/results.h"
@@ -122,5 +121,3 @@ __device__ inline void AccumulateTiles(const Problem& problem, WorkItem item,
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_ACCUMULATE_CUH_

@@ -5,8 +5,7 @@
 // - WidenKeys takes two units of one key. Register i holds two of its dimensions, and a query must
 //   put its dimension d at the matching `Place(d)` among every 32.
 // - WidenValues takes the same unit of two keys. Register i holds element i of both.
-#ifndef LASTBIT_KERNELS_CUDA_FORMATS_CUH_
-#define LASTBIT_KERNELS_CUDA_FORMATS_CUH_
+#pragma once
 
 #include <type_traits>
 
@@ -117,5 +116,3 @@ template <class Cache>
 inline constexpr bool kBlockScaled = std::is_same_v<Cache, Mxfp4Cache>;
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_FORMATS_CUH_

@@ -1,6 +1,5 @@
 // The first step: gathers a tile's keys into shared memory. Each lane looks after one key.
-#ifndef LASTBIT_KERNELS_CUDA_LOAD_CUH_
-#define LASTBIT_KERNELS_CUDA_LOAD_CUH_
+#pragma once
 
 #include "cuda/pipeline.cuh"
 #include "mla/indexing.h"
@@ -92,5 +91,3 @@ __device__ inline void LoadTiles(const Problem& problem, WorkItem item, Pipeline
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_LOAD_CUH_

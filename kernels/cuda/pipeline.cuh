@@ -4,8 +4,7 @@
 //
 // Each step has its own warps, and a barrier that tells the next step that it is done. Every warp
 // walks the block's items and their tiles in the same order. An empty item still has one tile.
-#ifndef LASTBIT_KERNELS_CUDA_PIPELINE_CUH_
-#define LASTBIT_KERNELS_CUDA_PIPELINE_CUH_
+#pragma once
 
 #include "cuda/formats.cuh"
 #include "cuda/ptx.cuh"
@@ -104,5 +103,3 @@ struct Cursor {
 };
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_PIPELINE_CUH_

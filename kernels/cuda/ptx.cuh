@@ -1,7 +1,6 @@
 // The PTX instructions that the kernels use, one function each. A shared-memory address is the
 // 32-bit value that SharedAddress returns.
-#ifndef LASTBIT_KERNELS_CUDA_PTX_CUH_
-#define LASTBIT_KERNELS_CUDA_PTX_CUH_
+#pragma once
 
 #include <cstdint>
 
@@ -189,5 +188,3 @@ __device__ inline void WaitForPreviousKernel() {
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_PTX_CUH_

@@ -1,7 +1,6 @@
 // The second step: multiplies the queries by a tile's keys, each score in one fp32 accumulator from
 // dimension 0 to 575. A team of four warps takes a tile, 16 keys a warp, and teams take turns.
-#ifndef LASTBIT_KERNELS_CUDA_SCORE_CUH_
-#define LASTBIT_KERNELS_CUDA_SCORE_CUH_
+#pragma once
 
 #include "cuda/pipeline.cuh"
 #include "mla/indexing.h"
@@ -154,5 +153,3 @@ __device__ inline void ScoreTiles(const Problem& problem, WorkItem item, Pipelin
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_SCORE_CUH_

@@ -1,7 +1,6 @@
 // The third step: masks a tile's scores and advances the softmax, eight rows a warp.
 // Lane 4g + t has row g, and of every eight keys, 2t and 2t + 1.
-#ifndef LASTBIT_KERNELS_CUDA_WEIGH_CUH_
-#define LASTBIT_KERNELS_CUDA_WEIGH_CUH_
+#pragma once
 
 #include "cuda/pipeline.cuh"
 #include "mla/indexing.h"
@@ -84,5 +83,3 @@ __device__ inline void WeighTiles(const Problem& problem, WorkItem item, Pipelin
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_CUDA_WEIGH_CUH_

@@ -1,6 +1,5 @@
 // Checks a call of the C interface and turns it into a Problem. Runs on the host.
-#ifndef LASTBIT_KERNELS_MLA_ARGUMENTS_H_
-#define LASTBIT_KERNELS_MLA_ARGUMENTS_H_
+#pragma once
 
 #include <cstddef>
 #include <stdexcept>
@@ -44,5 +43,3 @@ Problem BindWorkspace(const LastbitCall& call, const Arguments& arguments);
 std::vector<Request> ReadRequests(const LastbitCall& call, const Arguments& arguments);
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_ARGUMENTS_H_

@@ -1,6 +1,5 @@
 // What differs between the CUDA and the HIP library. entry.cc builds the C interface on it.
-#ifndef LASTBIT_KERNELS_MLA_BACKEND_H_
-#define LASTBIT_KERNELS_MLA_BACKEND_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -31,5 +30,3 @@ void Upload(const void* source, size_t bytes, void* destination, void* stream);
 void Launch(const Problem& problem, int32_t blocks, int64_t merges, void* stream);
 
 }  // namespace lastbit::kernels::backend
-
-#endif  // LASTBIT_KERNELS_MLA_BACKEND_H_

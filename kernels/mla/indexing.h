@@ -1,6 +1,5 @@
 // From work items to addresses. Device code that the CUDA and HIP kernels share.
-#ifndef LASTBIT_KERNELS_MLA_INDEXING_H_
-#define LASTBIT_KERNELS_MLA_INDEXING_H_
+#pragma once
 
 #include "mla/problem.h"
 
@@ -68,5 +67,3 @@ __device__ inline int64_t PartialRow(int32_t slot, int row) {
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_INDEXING_H_

@@ -1,6 +1,5 @@
 // Cuts a batch into splits and deals them to thread blocks. Runs on the host.
-#ifndef LASTBIT_KERNELS_MLA_PLAN_H_
-#define LASTBIT_KERNELS_MLA_PLAN_H_
+#pragma once
 
 #include <cstdint>
 #include <span>
@@ -52,5 +51,3 @@ PlanCapacity CapacityFor(const BatchShape& shape);
 Plan MakePlan(const BatchShape& shape, std::span<const Request> requests);
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_PLAN_H_

@@ -1,6 +1,5 @@
 // One MLA decode call as plain data that host and device code share.
-#ifndef LASTBIT_KERNELS_MLA_PROBLEM_H_
-#define LASTBIT_KERNELS_MLA_PROBLEM_H_
+#pragma once
 
 #include <cstdint>
 
@@ -82,5 +81,3 @@ struct Problem {
 };
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_PROBLEM_H_

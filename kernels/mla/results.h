@@ -1,7 +1,6 @@
 // Stores a split's results, and merges splits. Device code that the CUDA and HIP kernels share.
 // `Output::Pack` rounds two values to the output type.
-#ifndef LASTBIT_KERNELS_MLA_RESULTS_H_
-#define LASTBIT_KERNELS_MLA_RESULTS_H_
+#pragma once
 
 #include "mla/indexing.h"
 #include "mla/problem.h"
@@ -107,5 +106,3 @@ __device__ inline void MergeRow(const Problem& problem, const MergeTask& task, i
 }
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_RESULTS_H_

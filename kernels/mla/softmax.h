@@ -1,8 +1,7 @@
 // The scalar arithmetic of online softmax, merging and sinks. Device code that the CUDA and HIP
 // kernels share. Compile it without contraction: each operator rounds once, and fmaf is the only
 // fused operation. The includer supplies the hardware's Exp2, Log2 and Reciprocal.
-#ifndef LASTBIT_KERNELS_MLA_SOFTMAX_H_
-#define LASTBIT_KERNELS_MLA_SOFTMAX_H_
+#pragma once
 
 #include <cfloat>
 #include <cmath>
@@ -87,5 +86,3 @@ struct RunningMerge {
 };
 
 }  // namespace lastbit::kernels
-
-#endif  // LASTBIT_KERNELS_MLA_SOFTMAX_H_
