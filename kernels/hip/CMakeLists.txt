@@ -46,3 +46,6 @@ endfunction()
 
 add_hip_library(lastbit_hip decode.hip --offload-arch=gfx942)
 target_link_libraries(lastbit_hip PRIVATE lastbit_mla_host)
+
+set(LASTBIT_HIP_PROBE_TARGETS "gfx90a,gfx942" CACHE STRING "The AMD GPUs that lastbit probe runs on")
+add_hip_library(lastbit_hip_probe probe.hip --offload-arch=${LASTBIT_HIP_PROBE_TARGETS})

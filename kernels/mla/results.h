@@ -68,10 +68,16 @@ __device__ inline void StoreSplit(const Problem& problem, const WorkItem& item, 
     return;
   }
   RunningMerge alone;
-  alone.Add(normaliser.lse);
+  const RunningMerge::Weights weights = alone.Add(normaliser.lse);
   const FinalRow<Output> final_row(problem, item.first_row + row, alone, column == 0);
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) final_row.Store(column + i * step, normalised(i));
+  for (int i = 0; i < kPieces; ++i) {
+    auto values = normalised(i);
+    if (problem.sinks != nullptr) {  // Then even a lone split is the first part of a merge.
+      for (float& value : values.at) value = weights.Apply(0, value);
+    }
+    final_row.Store(column + i * step, values);
+  }
 }
 
 inline constexpr int kMergeThreads = kValueWidth / 4;

@@ -67,7 +67,8 @@ struct RunningMerge {
   float sum = 0;
 
   __device__ Weights Add(float lse) {
-    if (lse == -INFINITY) return {1, 0};
+    // An empty part's values are +0, and only adding -0 leaves every total as it is.
+    if (lse == -INFINITY) return {1, -0.0f};
     if (lse == INFINITY) {
       *this = {lse, 1};
       return {0, 1};

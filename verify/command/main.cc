@@ -77,6 +77,21 @@ void AddProfiles(const Grammar& grammar) {
   command->callback([grammar, name] { grammar.status = RunProfiles(*name); });
 }
 
+void AddProbe(const Grammar& grammar) {
+  auto options = std::make_shared<ProbeOptions>();
+  CLI::App* command = grammar.app.add_subcommand(
+      "probe", "Find which models match this GPU's matrix and special-function instructions");
+  command->add_option("-o,--output", options->output, "Save each instruction's inputs and results")
+      ->type_name("FOLDER");
+  command->add_option("--results", options->results, "For each instruction (default: 65536)")
+      ->check(CLI::Range(8192, 1 << 22));
+  command->add_option("--seed", options->seed, "Of the inputs (default: 0)");
+  command->add_option("--hip-library", options->hip_library, "liblastbit_hip_probe.so, for AMD")
+      ->type_name("FILE");
+  AddThreads(command, options->threads);
+  command->callback([grammar, options] { grammar.status = RunProbe(*options); });
+}
+
 int Run(int argc, char** argv) {
   CLI::App app("Tells whether a GPU attention kernel is right, and if not, what is wrong.",
                "lastbit");
@@ -89,6 +104,7 @@ int Run(int argc, char** argv) {
   AddEmulate(grammar);
   AddInspect(grammar);
   AddProfiles(grammar);
+  AddProbe(grammar);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
