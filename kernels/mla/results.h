@@ -19,12 +19,14 @@ class FinalRow {
  public:
   __device__ FinalRow(const Problem& problem, int32_t row, RunningMerge merge, bool stores_lse) {
     const RowId id = IdentifyRow(problem, row);
-    sink_ = merge.AddSink(problem, id.head);
+    const bool empty = merge.sum == 0;
+    const float sink = problem.sinks != nullptr ? problem.sinks[id.head] : -INFINITY;
+    sink_ = merge.Add(sink * kLog2e);  // A last part whose values are zero.
     const Normaliser normaliser = Normalise(merge.peak, merge.sum);
     factor_ = normaliser.factor;
     out_ = reinterpret_cast<uint32_t*>(RowAt(problem.out, id.token, id.head));
     if (stores_lse && problem.lse != nullptr) {
-      problem.lse[id.token * problem.lse_stride + id.head] = normaliser.lse * kLn2;
+      problem.lse[id.token * problem.lse_stride + id.head] = empty ? sink : normaliser.lse * kLn2;
     }
   }
 

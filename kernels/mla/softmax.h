@@ -79,11 +79,6 @@ struct RunningMerge {
     sum = fmaf(sum, weights.old, weights.part);
     return weights;
   }
-
-  // A sink is a last part whose values are zero.
-  __device__ Weights AddSink(const Problem& problem, int head) {
-    return Add(problem.sinks != nullptr ? problem.sinks[head] * kLog2e : -INFINITY);
-  }
 };
 
 }  // namespace lastbit::kernels
