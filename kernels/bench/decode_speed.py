@@ -20,6 +20,16 @@ REPEATS = 30
 FLUSH_BYTES = 512 << 20
 
 
+def quantize_mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Packed e2m1 codes and E8M0 scales, by the OCP rule."""
+    blocks = values.unflatten(-1, (-1, 32))
+    exponents = blocks.abs().amax(-1, keepdim=True).float().log2().floor() - 2
+    midpoints = values.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    magnitudes = blocks.abs() * exponents.neg().exp2().to(values.dtype)
+    codes = torch.bucketize(magnitudes, midpoints, out_int32=True).byte() + 8 * (blocks < 0).byte()
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).flatten(-2), (exponents[..., 0] + 127).byte()
+
+
 def make_inputs(
     path: str, batch: int, keys: int, heads: int, page_size: int
 ) -> tuple[dict[str, torch.Tensor], dict[str, str | float]]:
@@ -33,11 +43,10 @@ def make_inputs(
         "lse": torch.empty(batch, heads),
     }
     attributes: dict[str, str | float] = {"sm_scale": 576**-0.5}
-    if path == "mxfp4":
-        tensors["kv_cache"] = torch.randint(256, (pages, page_size, 288), dtype=torch.uint8)
-        tensors["kv_scale"] = torch.randint(124, 127, (pages, page_size, 18), dtype=torch.uint8)
-        return tensors, attributes | {"kv_format": "mxfp4"}
     tensors["kv_cache"] = torch.randn(pages, page_size, 576, dtype=torch.bfloat16)
+    if path == "mxfp4":
+        tensors["kv_cache"], tensors["kv_scale"] = quantize_mxfp4(tensors["kv_cache"])
+        return tensors, attributes | {"kv_format": "mxfp4"}
     for name, scale in (("kv_cache", "kv_scale"), ("q", "q_scale")):
         if path == "fp8" or (path, name) == ("fp8kv", "kv_cache"):
             tensors[name] = tensors[name].mul_(64).to(torch.float8_e4m3fn)

@@ -23,53 +23,67 @@ __device__ inline void Rescale(Totals& totals, float upper, float lower) {
   }
 }
 
-template <bool kLargeScales, class Cache>
-__device__ inline void MultiplyValues(const Stage<Cache>& stage, int warp, int lane,
-                                      Totals& totals) {
-  constexpr int kPack = Cache::kPack;
-  constexpr int kVectors = kWarpColumns / 8 / kPack;
-  // Each load takes one vector of all 16 keys, then the next vector.
-  const uint8_t* values =
-      stage.keys + KeyOffset<Cache>(lane % 16) + (warp * kVectors + lane / 16) * kVectorBytes;
+// One lane's part in adding a tile to the totals.
+template <class Cache>
+class ValueAdder {
+ public:
+  __device__ ValueAdder(int warp, int lane)
+      : row_(Kept(lane / 4)),
+        weights_(Kept(lane / 8 % 2 * sizeof(Patch) + (lane / 16 * 8 + lane % 8) * kVectorBytes)),
+        values_(Kept(KeyOffset<Cache>(lane % 16) + (warp * kVectors + lane / 16) * kVectorBytes)),
+        factors_(Kept(FactorOffset(lane % 4 * 2, warp * kVectors))) {}
+
+  __device__ void Add(const Stage<Cache>& stage, Totals& totals) const {
+    Rescale(totals, stage.rescale[row_], stage.rescale[row_ + 8]);
+    if constexpr (kBlockScaled<Cache>) {
+      if (At<const uint32_t>(stage.scales.large, 0) != 0) return Multiply<true>(stage, totals);
+    }
+    Multiply<false>(stage, totals);
+  }
+
+ private:
+  static constexpr int kPack = Cache::kPack;
+  static constexpr int kVectors = kWarpColumns / 8 / kPack;  // Of each key.
+
+  template <bool kLargeScales>
+  __device__ void Multiply(const Stage<Cache>& stage, Totals& totals) const {
 #pragma unroll
-  for (int step = 0; step < kTileSteps; ++step) {
-    uint32_t weights[4];
-    LoadMatrices(weights, &stage.patches[step][lane / 8 % 2].weights[lane / 16][lane % 8 * 4]);
+    for (int step = 0; step < kTileSteps; ++step) {
+      uint32_t weights[4];
+      LoadMatrices(weights, &At<const uint8_t>(stage.patches[step], weights_));
 #pragma unroll
-    for (int vector = 0; vector < kVectors; vector += 2) {
-      uint32_t words[4];
-      LoadMatricesTransposed(words,
-                             values + KeyOffset<Cache>(step * kStep) + vector * kVectorBytes);
+      for (int vector = 0; vector < kVectors; vector += 2) {
+        uint32_t words[4];  // Keys 0 to 7 and 8 to 15 of one vector, then of the next.
+        LoadMatricesTransposed(
+            words, stage.keys + values_ + KeyOffset<Cache>(step * kStep) + vector * kVectorBytes);
+        Registers<kPack> operands[4];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        Registers<kPack> early = Cache::WidenValues(words[2 * i]);
-        Registers<kPack> late = Cache::WidenValues(words[2 * i + 1]);
+        for (int i = 0; i < 4; ++i) operands[i] = Cache::WidenValues(words[i]);
         if constexpr (kBlockScaled<Cache>) {
-          const uint2 factors = *reinterpret_cast<const uint2*>(
-              &stage.scales.factors[warp * kVectors + vector + i][lane % 4 * 16 + 4 * step]);
-          Cache::template Scale<kLargeScales>(early, factors.x);
-          Cache::template Scale<kLargeScales>(late, factors.y);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            const uint2 factors = At<const uint2>(
+                stage.scales.factors, factors_ + FactorOffset(step * kStep + 8 * i, vector));
+            Cache::template Scale<kLargeScales>(operands[i], factors.x);
+            Cache::template Scale<kLargeScales>(operands[i + 2], factors.y);
+          }
         }
 #pragma unroll
-        for (int j = 0; j < kPack; ++j) {
-          Cache::Operand::Mma(totals[(vector + i) * kPack + j], weights, early.at[j], late.at[j]);
+        for (int i = 0; i < 2 * kPack; ++i) {
+          Cache::Operand::Mma(totals[vector * kPack + i], weights,
+                              operands[i / kPack * 2].at[i % kPack],
+                              operands[i / kPack * 2 + 1].at[i % kPack]);
         }
       }
     }
   }
-}
 
-template <class Cache>
-__device__ inline void AccumulateTile(const Stage<Cache>& stage, int warp, int lane,
-                                      Totals& totals) {
-  Rescale(totals, stage.rescale[lane / 4], stage.rescale[lane / 4 + 8]);
-  if constexpr (kBlockScaled<Cache>) {
-    if (*reinterpret_cast<const uint32_t*>(stage.scales.large) != 0) {
-      return MultiplyValues<true>(stage, warp, lane, totals);
-    }
-  }
-  MultiplyValues<false>(stage, warp, lane, totals);
-}
+  uint32_t row_;
+  // Byte offsets into a stage's arrays.
+  uint32_t weights_;
+  uint32_t values_;
+  uint32_t factors_;
+};
 
 // Stores this lane's share of row g + 8 * `half`.
 template <class Output, int kPack>
@@ -93,6 +107,7 @@ template <class Output, class Cache>
 __device__ inline void AccumulateTiles(const Problem& problem, WorkItem item,
                                        Pipeline<Cache>& pipeline, int warp, int lane) {
   const Scales scales = LoadScales(problem);
+  const ValueAdder<Cache> adder(warp, lane);
   Cursor<Cache> at;
   while (item.rows > 0) {
     const WorkItem next = NextItem(problem, item);
@@ -102,7 +117,7 @@ __device__ inline void AccumulateTiles(const Problem& problem, WorkItem item,
     do {
       Stage<Cache>& stage = pipeline.stages[at.stage];
       stage.weighed.Wait(at.lap);
-      AccumulateTile(stage, warp, lane, totals);
+      adder.Add(stage, totals);
       start += kTile;
       if (start >= item.end) {
         normalisers[0] = stage.normalisers[lane / 4];

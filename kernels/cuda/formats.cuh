@@ -37,9 +37,9 @@ template <class Type>
 struct E4m3Cache {
   using Operand = Type;
   static constexpr int kPack = 2;
-  static constexpr int kStages = 5;
+  static constexpr int kStages = 4;
   static constexpr int kLoadWarps = 2;
-  static constexpr int kScoreTeams = 1;
+  static constexpr int kScoreTeams = 2;
 
   // Only the order within a step of 16 changes, which has no effect on the result.
   __device__ static constexpr int Place(int d) {
@@ -85,13 +85,15 @@ struct Mxfp4Cache {
   }
 
   // An e2m1 code with its sign at bit 15 and its other bits at 8 to 6 is a bf16 worth 2^-126 of
-  // its value, 0.5 becoming subnormal. Moving a byte's two signs six places away from their
-  // magnitudes leaves each code one shift from there. `Scale` finishes the job.
+  // its value, 0.5 becoming subnormal. Moving a byte's two magnitudes six places away from
+  // their signs leaves each code one rotation from there. `Scale` finishes the job.
   __device__ static Registers<4> WidenKeys(uint32_t word) {
     constexpr uint32_t kFields = 0x81c081c0;
-    const uint32_t low = SelectBits(0x00ff00ff, word, word << 6);
-    const uint32_t high = SelectBits(0xfe00fe00, word, word >> 6);
-    return {low << 6 & kFields, low << 2 & kFields, high << 4 & kFields, high & kFields};
+    const uint32_t moved = __funnelshift_r(word, word, 6);
+    const uint32_t low = SelectBits(0x00880088, word, moved);
+    const uint32_t high = SelectBits(0x88008800, word, moved);
+    return {__funnelshift_l(low, low, 12) & kFields, __funnelshift_l(low, low, 8) & kFields,
+            high << 4 & kFields, high & kFields};
   }
   __device__ static Registers<4> WidenValues(uint32_t word) { return WidenKeys(word); }
 

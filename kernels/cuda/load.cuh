@@ -31,31 +31,93 @@ __device__ inline uint32_t BytesToCopy(const uint8_t* source, int lane) {
   return source != nullptr ? kKeyBytes<Cache> : 0;
 }
 
-// A key's 18 scales may start at any byte, but copies need aligned words.
-__device__ inline void CopyScales(const Problem& problem, KeyPlace place, BlockScales::Stored& to) {
-  if (place.page < 0) {
-    to = {};
-    return;
-  }
-  const uint8_t* source = RowAt(problem.mx_scales, place.page, place.offset);
-  const uint32_t skew = reinterpret_cast<uintptr_t>(source) % 4;
-  to.skew = skew;
+__device__ inline void CopyScales(const Problem& problem, KeyPlace place, int key,
+                                  BlockScales& scales) {
+  const int start = key * 4 * BlockScales::kWords;
+  const bool present = place.page >= 0;
+  const uint8_t* source = present ? RowAt(problem.mx_scales, place.page, place.offset) : nullptr;
+  const int skew = reinterpret_cast<uintptr_t>(source) % 4;
+  scales.starts[key] = start + skew;
 #pragma unroll
-  for (int word = 0; word < BlockScales::kWords; ++word) {
-    const int bytes = min(int(skew) + kMxScalesPerKey - 4 * word, 4);
-    if (bytes > 0) CopyAsync4(&to.words[word], source - skew + 4 * word, bytes);
+  for (int at = 0; at < 4 * BlockScales::kWords; at += 4) {
+    const int bytes = min(skew + kMxScalesPerKey - at, 4);
+    if (!present) {
+      At<uint32_t>(scales.stored, start + at) = 0;
+    } else if (bytes > 0) {
+      CopyAsync4(&scales.stored[start + at], source - skew + at, bytes);
+    }
+  }
+}
+
+template <class Cache>
+inline constexpr int kLoadKeys = kTile / Cache::kLoadWarps;
+
+// Loads a warp's keys, from key `first` of the tile on, wherever they are.
+template <class Cache>
+__device__ inline void GatherKeys(const Problem& problem, KeyPlace place, int first, int lane,
+                                  Stage<Cache>& stage) {
+  const uint8_t* source =
+      place.page >= 0 ? RowAt(problem.cache, place.page, place.offset) : nullptr;
+  const uint32_t present = __ballot_sync(kAllLanes, place.page >= 0);
+  const uint32_t bytes = BytesToCopy<Cache>(source, lane);
+  if (lane < kLoadKeys<Cache> / kStep)
+    stage.present[first / kStep + lane] = present >> kStep * lane;
+  if constexpr (kBlockScaled<Cache>) {
+    CopyScales(problem, place, first + lane, stage.scales);
+    stage.loaded.AlsoWaitForCopies();
+  }
+  ZeroKeys<Cache>(stage.keys + KeyOffset<Cache>(first),
+                  ~present & kAllLanes >> (kWarpSize - kLoadKeys<Cache>), lane);
+  stage.loaded.ArriveAsWarpExpecting(__popc(present) * kKeyBytes<Cache>);
+  if (bytes > 0) stage.loaded.CopyBulk(stage.keys + KeyOffset<Cache>(first + lane), source, bytes);
+}
+
+// Whether a warp's keys, if it has them all, are always one stretch of memory. So are their scales.
+template <class Cache>
+__device__ inline bool IsStretched(const Problem& problem) {
+  const Rows<const uint8_t>& scales = problem.mx_scales;
+  const bool scales_fit =
+      scales.inner_stride == kMxScalesPerKey &&
+      (reinterpret_cast<intptr_t>(scales.data) | scales.outer_stride) % kVectorBytes == 0;
+  return !problem.sparse && problem.page_size.value % kLoadKeys<Cache> == 0 &&
+         problem.cache.inner_stride == kKeyBytes<Cache> && (!kBlockScaled<Cache> || scales_fit);
+}
+
+// GatherKeys for one such stretch, in a quarter of the instructions. With a quantised cache, every
+// instruction here is taken from the warps that widen it.
+template <class Cache>
+__device__ inline void CopyStretch(const Problem& problem, KeyPlace place, int first, int lane,
+                                   Stage<Cache>& stage) {
+  constexpr int kKeys = kLoadKeys<Cache>;
+  constexpr int kScaleBytes = kBlockScaled<Cache> ? kKeys * kMxScalesPerKey : 0;
+  const int scales_start = first * 4 * BlockScales::kWords;
+  if (lane < kKeys / kStep) stage.present[first / kStep + lane] = 0xffff;
+  if constexpr (kBlockScaled<Cache>) {
+    stage.scales.starts[first + lane] = scales_start + lane * kMxScalesPerKey;
+  }
+  stage.loaded.ArriveAsWarpExpecting(kKeys * kKeyBytes<Cache> + kScaleBytes);
+  if (!Elected()) return;
+  const uint8_t* source = RowAt(problem.cache, place.page, place.offset);
+  uint8_t* keys = stage.keys + KeyOffset<Cache>(first);
+#pragma unroll
+  for (int run = 0; run < kKeys / Cache::kPack; ++run) {
+    stage.loaded.CopyBulk(keys + run * kRunStride, source + run * kRunBytes, kRunBytes);
+  }
+  if constexpr (kBlockScaled<Cache>) {
+    stage.loaded.CopyBulk(stage.scales.stored + scales_start,
+                          RowAt(problem.mx_scales, place.page, place.offset), kScaleBytes);
   }
 }
 
 template <class Cache>
 __device__ inline void LoadTiles(const Problem& problem, WorkItem item, Pipeline<Cache>& pipeline,
                                  int warp, int lane) {
-  constexpr int kKeys = kTile / Cache::kLoadWarps;
+  constexpr int kKeys = kLoadKeys<Cache>;
   static_assert(kKeys == kWarpSize || (kKeys == kStep && !kBlockScaled<Cache>));
   const int first = warp * kKeys;
-  const int key = first + lane;
+  const bool stretched = __all_sync(kAllLanes, IsStretched<Cache>(problem));
   const auto look_up = [&](const WorkItem& in, int32_t start) {
-    return lane < kKeys ? LoadListEntry(problem, in, start + key) : -1;
+    return lane < kKeys ? LoadListEntry(problem, in, start + first + lane) : -1;
   };
   Cursor<Cache> at;
   int32_t upcoming = look_up(item, item.begin);
@@ -63,26 +125,21 @@ __device__ inline void LoadTiles(const Problem& problem, WorkItem item, Pipeline
     const WorkItem next = NextItem(problem, item);
     int32_t start = item.begin;
     do {
-      const KeyPlace place = PlaceKey(problem, upcoming, start + key);
+      const int32_t entry = upcoming;
+      const int32_t position = start + first;
       start += kTile;
       upcoming = start < item.end ? look_up(item, start) : look_up(next, next.begin);
-      const uint8_t* source =
-          place.page >= 0 ? RowAt(problem.cache, place.page, place.offset) : nullptr;
-      const uint32_t present = __ballot_sync(kAllLanes, place.page >= 0);
-      const uint32_t bytes = BytesToCopy<Cache>(source, lane);
 
       Stage<Cache>& stage = pipeline.stages[at.stage];
       // A new barrier counts as having just finished an odd phase, so the first lap does not wait.
       stage.released.Wait(at.lap ^ 1);
-      if (lane < kKeys / kStep) stage.present[first / kStep + lane] = present >> kStep * lane;
-      ZeroKeys<Cache>(stage.keys + KeyOffset<Cache>(first),
-                      ~present & kAllLanes >> (kWarpSize - kKeys), lane);
-      if constexpr (kBlockScaled<Cache>) {
-        CopyScales(problem, place, stage.scales.stored[key]);
-        stage.loaded.ArriveAfterCopies();
+      if (__all_sync(kAllLanes, stretched && position + kKeys <= item.end)) {
+        const KeyPlace place{__shfl_sync(kAllLanes, entry, 0),
+                             Divide(position, problem.page_size).remainder};
+        CopyStretch(problem, place, first, lane, stage);
+      } else {
+        GatherKeys(problem, PlaceKey(problem, entry, position + lane), first, lane, stage);
       }
-      stage.loaded.ArriveAsWarpExpecting(__popc(present) * kKeyBytes<Cache>);
-      if (bytes > 0) stage.loaded.CopyBulk(stage.keys + KeyOffset<Cache>(key), source, bytes);
       at.Advance();
     } while (start < item.end);
     item = next;

@@ -36,21 +36,19 @@ __host__ __device__ constexpr int KeyOffset(uint32_t key) {
 struct NoScales {};
 
 struct alignas(16) BlockScales {
+  // A key's scales may start at any byte, so they lie within this many aligned words.
   static constexpr int kWords = 6;
-  // The aligned words that hold a key's scales, and where in the first word they start.
-  struct Stored {
-    uint32_t words[kWords];
-    uint32_t skew;
-  };
+  static constexpr int kBlocks = 20;  // 18, padded to an odd number of vectors.
 
-  // Orders keys so that a lane finds those of its value operands, 8i + 2t and 8i + 2t + 1,
-  // together.
-  __device__ static int Column(uint32_t key) { return key % 8 / 2 * 16 + key / 8 * 2 + key % 2; }
-
-  uint16_t factors[kMxScalesPerKey][kTile];  // [block][Column(key)]
-  uint8_t large[16];                         // For each step of keys: is any scale large?
-  Stored stored[kTile];
+  uint16_t factors[kTile / 2][kBlocks][2];  // [key / 2][block][key % 2]
+  uint8_t stored[kTile * 4 * kWords];
+  uint16_t starts[kTile];     // Of each key's scales in `stored`.
+  uint8_t large[kTileSteps];  // Is any scale of these 16 keys large?
 };
+
+__device__ constexpr uint32_t FactorOffset(uint32_t key, uint32_t block) {
+  return ((key / 2 * BlockScales::kBlocks + block) * 2 + key % 2) * sizeof(uint16_t);
+}
 
 // Eight rows against 16 keys. Their weights replace their scores.
 union Patch {
@@ -61,7 +59,7 @@ union Patch {
 template <class Cache>
 struct alignas(128) Stage {
   __device__ void Init() {
-    loaded.Init(Cache::kLoadWarps * (kBlockScaled<Cache> ? 1 + kWarpSize : 1));
+    loaded.Init(Cache::kLoadWarps);
     scored.Init(kTileSteps);
     weighed.Init(kWeighWarps);
     released.Init(kValueWarps);
@@ -88,6 +86,12 @@ struct Pipeline {
   Stage<Cache> stages[Cache::kStages];
   uint8_t queries[kGroupRows * kRunStride];
 };
+
+template <class T, class Base>
+__device__ inline T& At(Base& base, uint32_t bytes) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const uint8_t, uint8_t>;
+  return *reinterpret_cast<T*>(reinterpret_cast<Byte*>(&base) + bytes);
+}
 
 // A warp's position in the ring.
 template <class Cache>

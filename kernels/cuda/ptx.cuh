@@ -32,9 +32,11 @@ struct Bf16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
-  __device__ static uint32_t Twice(uint16_t value) {
-    uint32_t pair;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(value));
+  // One half of `pair` in both halves. The compiler folds this into the instruction that uses it.
+  __device__ static uint32_t Twice(uint32_t pair, int half) {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
     return pair;
   }
   __device__ static uint32_t Multiply(uint32_t a, uint32_t b) {
@@ -89,6 +91,21 @@ __device__ inline uint32_t PickBytes(uint32_t word, uint32_t selector) {
   return word;
 }
 
+// Returns `value` in a way that the compiler cannot see through. It then keeps the value in a
+// register, instead of working it out again for every tile.
+__device__ inline uint32_t Kept(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % kWarpSize);
+}
+
+// True in one lane. Unlike a test of the lane's number, this lets the compiler use scalar
+// registers.
+__device__ inline bool Elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -133,13 +150,13 @@ class Barrier {
   // One arrival for the whole warp, after all its lanes' earlier accesses.
   __device__ void ArriveAsWarp() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize != 0) return;
+    if (!Elected()) return;
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
   // The same, and the phase also waits for `bytes` of bulk copies.
   __device__ void ArriveAsWarpExpecting(uint32_t bytes) {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) {
+    if (Elected()) {
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    :
                    : "r"(SharedAddress(this)), "r"(bytes)
@@ -155,10 +172,9 @@ class Barrier {
         : "r"(SharedAddress(to)), "l"(from), "r"(bytes), "r"(SharedAddress(this))
         : "memory");
   }
-  // One arrival for this thread, once the copies that it has started are complete.
-  __device__ void ArriveAfterCopies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this))
-                 : "memory");
+  // Makes this phase wait for the copies that this thread has started with CopyAsync4.
+  __device__ void AlsoWaitForCopies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
   __device__ void Wait(uint32_t parity) {
     uint32_t done;

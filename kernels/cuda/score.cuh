@@ -59,80 +59,116 @@ __device__ inline void LoadQueries(const Problem& problem, const WorkItem& item,
   SyncThreadsOf<1, kThreads>();
 }
 
-// Turns the scales of a warp's keys into factors, two lanes a key. Returns whether any is large.
-__device__ inline bool PrepareFactors(BlockScales& scales, int step, int lane) {
-  constexpr int kShare = kMxScalesPerKey / 2;
-  const int key = step * kStep + lane / 2;
-  const int first = lane % 2 * kShare;
-  const BlockScales::Stored& stored = scales.stored[key];
-  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(stored.words) + stored.skew + first;
-  uint32_t own[kShare];
-  uint32_t largest = 0;
-#pragma unroll
-  for (int i = 0; i < kShare; ++i) largest = max(largest, own[i] = bytes[i]);
-#pragma unroll
-  for (int i = 0; i < kShare; ++i) {
-    scales.factors[first + i][BlockScales::Column(key)] = Mxfp4Cache::Factor(own[i]);
-  }
-  const bool large = __any_sync(kAllLanes, largest > Mxfp4Cache::kLargestSmallScale);
-  if (lane == 0) scales.large[step] = large;
-  __syncwarp();
-  return large;
-}
+// One lane's part in scoring 16 keys of every tile, as two matrices of eight.
+template <class Cache>
+class KeyScorer {
+ public:
+  __device__ KeyScorer(int step, int lane)
+      : step_(step),
+        query_(Kept(lane % 16 * kRunStride + lane / 16 * kVectorBytes)),
+        keys_(Kept(KeyOffset<Cache>(step * kStep + Key(lane / 16, lane % 8)) +
+                   lane / 8 % 2 * kVectorBytes)),
+        scores_(Kept(step * kWeighWarps * sizeof(Patch) + lane * sizeof(float4))),
+        factors_(Kept(FactorOffset(step * kStep + Key(0, lane / 4), 0))),
+        prepared_key_(Kept(step * kStep + lane / 2)),
+        prepared_block_(Kept(lane % 2 * kPreparedBlocks)),
+        prepared_factors_(Kept(FactorOffset(prepared_key_, prepared_block_))) {}
 
-template <bool kLargeScales, class Cache>
-__device__ inline void MultiplyKeys(const uint8_t* queries, Stage<Cache>& stage, int step,
-                                    int lane) {
-  constexpr int kPack = Cache::kPack;
-  const uint8_t* query = queries + lane % 16 * kRunStride + lane / 16 * kVectorBytes;
-  // Each load takes two vectors of keys 0 to 7, then the same two of keys 8 to 15.
-  const uint8_t* keys = stage.keys + KeyOffset<Cache>(step * kStep + lane % 8 + lane / 16 * 8) +
-                        lane / 8 % 2 * kVectorBytes;
-  float scores[2][4] = {};
+  __device__ void Score(const uint8_t* queries, Stage<Cache>& stage) const {
+    if constexpr (kBlockScaled<Cache>) {
+      if (PrepareFactors(stage.scales)) return Multiply<true>(queries, stage);
+    }
+    Multiply<false>(queries, stage);
+  }
+
+ private:
+  static constexpr int kPack = Cache::kPack;
+  static constexpr int kPreparedBlocks = kMxScalesPerKey / 2;
+
+  // With block scales, a lane gets two neighbouring keys, whose factors share a word.
+  __device__ static constexpr int Key(int matrix, int row) {
+    return kBlockScaled<Cache> ? row / 2 * 2 + row % 2 * 8 + matrix : 8 * matrix + row;
+  }
+
+  // Turns the keys' scales into factors, two lanes a key. Returns whether any scale is large.
+  __device__ bool PrepareFactors(BlockScales& scales) const {
+    const uint8_t* stored = scales.stored + scales.starts[prepared_key_] + prepared_block_;
+    uint32_t own[kPreparedBlocks];
+    uint32_t largest = 0;
 #pragma unroll
-  for (int load = 0; load < kKeyWidth / kStep / kPack; ++load) {
-    uint32_t words[4];
-    LoadMatrices(words, keys + 2 * load * kVectorBytes);
-    uint32_t operands[2][2 * kPack];
+    for (int i = 0; i < kPreparedBlocks; ++i) largest = max(largest, own[i] = stored[i]);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Registers<kPack> widened = Cache::WidenKeys(words[i]);
-      if constexpr (kBlockScaled<Cache>) {
-        const int column = BlockScales::Column(step * kStep + lane / 4) + i / 2 * 2;
-        Cache::template Scale<kLargeScales>(
-            widened, Bf16::Twice(stage.scales.factors[2 * load + i % 2][column]));
+    for (int i = 0; i < kPreparedBlocks; ++i) {
+      At<uint16_t>(scales.factors, prepared_factors_ + FactorOffset(0, i)) =
+          Mxfp4Cache::Factor(own[i]);
+    }
+    const bool large = __any_sync(kAllLanes, largest > Mxfp4Cache::kLargestSmallScale);
+    if (Elected()) scales.large[step_] = large;
+    __syncwarp();
+    return large;
+  }
+
+  template <bool kLargeScales>
+  __device__ void Multiply(const uint8_t* queries, Stage<Cache>& stage) const {
+    float scores[2][4] = {};
+    Vector<uint32_t, 4> factors{};
+#pragma unroll
+    for (int load = 0; load < kKeyWidth / kStep / kPack; ++load) {
+      uint32_t words[4];  // Two vectors of the first matrix's keys, then of the second's.
+      LoadMatrices(words, stage.keys + keys_ + 2 * load * kVectorBytes);
+      uint32_t operands[2][2 * kPack];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int vector = i / 2;
+        const int matrix = i % 2;
+        Registers<kPack> widened = Cache::WidenKeys(words[2 * matrix + vector]);
+        if constexpr (kBlockScaled<Cache>) {
+          const int block = 2 * load + vector;
+          if (block % 4 == 0 && matrix == 0) {
+            factors =
+                At<decltype(factors)>(stage.scales.factors, factors_ + FactorOffset(0, block));
+          }
+          Cache::template Scale<kLargeScales>(widened, Bf16::Twice(factors.at[block % 4], matrix));
+        }
+#pragma unroll
+        for (int j = 0; j < kPack; ++j) operands[matrix][vector * kPack + j] = widened.at[j];
       }
 #pragma unroll
-      for (int j = 0; j < kPack; ++j) operands[i / 2][i % 2 * kPack + j] = widened.at[j];
+      for (int j = 0; j < kPack; ++j) {
+        uint32_t rows[4];
+        LoadMatrices(rows, queries + query_ + 2 * kStep * (load * kPack + j));
+        Cache::Operand::Mma(scores[0], rows, operands[0][2 * j], operands[0][2 * j + 1]);
+        Cache::Operand::Mma(scores[1], rows, operands[1][2 * j], operands[1][2 * j + 1]);
+      }
     }
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) {
-      uint32_t rows[4];
-      LoadMatrices(rows, query + 2 * kStep * (load * kPack + j));
-      Cache::Operand::Mma(scores[0], rows, operands[0][2 * j], operands[0][2 * j + 1]);
-      Cache::Operand::Mma(scores[1], rows, operands[1][2 * j], operands[1][2 * j + 1]);
+    for (int half = 0; half < 2; ++half) {
+      Vector<float, 4> ordered;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = Key(i / 2, i % 2);
+        ordered.at[key / 8 * 2 + key % 2] = scores[i / 2][2 * half + i % 2];
+      }
+      At<decltype(ordered)>(stage.patches, scores_ + half * sizeof(Patch)) = ordered;
     }
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    stage.patches[step][half].scores[lane] = {scores[0][2 * half], scores[0][2 * half + 1],
-                                              scores[1][2 * half], scores[1][2 * half + 1]};
-  }
-}
 
-template <class Cache>
-__device__ inline void ScoreTile(const uint8_t* queries, Stage<Cache>& stage, int step, int lane) {
-  if constexpr (kBlockScaled<Cache>) {
-    if (PrepareFactors(stage.scales, step, lane)) {
-      return MultiplyKeys<true>(queries, stage, step, lane);
-    }
-  }
-  MultiplyKeys<false>(queries, stage, step, lane);
-}
+  int step_;
+  // Byte offsets into the queries and into a stage's arrays.
+  uint32_t query_;
+  uint32_t keys_;
+  uint32_t scores_;
+  uint32_t factors_;
+  // The scales that this lane turns into factors.
+  uint32_t prepared_key_;
+  uint32_t prepared_block_;
+  uint32_t prepared_factors_;
+};
 
 template <bool kFp8Queries, class Cache>
 __device__ inline void ScoreTiles(const Problem& problem, WorkItem item, Pipeline<Cache>& pipeline,
                                   int warp, int lane) {
+  const KeyScorer<Cache> scorer(warp % kTileSteps, lane);
   Cursor<Cache> at;
   while (item.rows > 0) {
     const WorkItem next = NextItem(problem, item);
@@ -142,7 +178,7 @@ __device__ inline void ScoreTiles(const Problem& problem, WorkItem item, Pipelin
       if (Cache::kScoreTeams == 1 || at.stage % Cache::kScoreTeams == warp / kTileSteps) {
         Stage<Cache>& stage = pipeline.stages[at.stage];
         stage.loaded.Wait(at.lap);
-        ScoreTile(pipeline.queries, stage, warp % kTileSteps, lane);
+        scorer.Score(pipeline.queries, stage);
         stage.scored.ArriveAsWarp();
       }
       at.Advance();

@@ -14,6 +14,12 @@ inline constexpr int kMxScalesPerKey = kKeyWidth / kMxBlock;
 
 enum class Storage : int32_t { kBf16, kFp16, kE4m3, kE4m3Fnuz, kMxfp4 };
 
+// Moved as a whole, with the widest loads and stores.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
 // A 3-D tensor whose last axis is dense. Strides are in bytes.
 template <class Byte>
 struct Rows {

@@ -8,11 +8,6 @@
 
 namespace lastbit::kernels {
 
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
-  T at[kCount];
-};
-
 // The last step of every row: takes in the sink, normalises, rounds and stores.
 template <class Output>
 class FinalRow {
