@@ -17,3 +17,5 @@ foreach(layer numerics emulator verify)
     gtest_discover_tests(${layer}_test DISCOVERY_MODE PRE_TEST)
   endif()
 endforeach()
+
+add_subdirectory(kernels)

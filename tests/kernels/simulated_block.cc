@@ -1,0 +1,131 @@
+#include "tests/kernels/simulated_block.h"
+
+#include <ucontext.h>
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "numerics/matrix_unit.h"
+
+namespace lastbit::kernels {
+namespace {
+
+constexpr int kWaveSize = 64;
+constexpr size_t kStackBytes = size_t{64} << 10;
+
+enum class Stop { kShuffle, kMfma, kBarrier, kFinished };
+
+// A fiber, and the operands of the instruction that it has stopped at.
+struct Thread {
+  ucontext_t context = {};
+  std::unique_ptr<std::byte[]> stack{new std::byte[kStackBytes]};
+  Stop stop = Stop::kBarrier;
+  float value = 0;
+  int distance = 0;
+  float* d = nullptr;
+  uint64_t a = 0;
+  uint64_t b = 0;
+};
+
+struct Block {
+  ucontext_t scheduler = {};
+  std::vector<Thread> threads;
+  const std::function<void(int)>* body = nullptr;
+  int current = 0;
+
+  Thread& Current() { return threads[current]; }
+};
+
+thread_local Block block;
+
+void Yield(Stop stop) {
+  block.Current().stop = stop;
+  swapcontext(&block.Current().context, &block.scheduler);
+}
+
+void Shuffle(std::span<Thread> wave) {
+  std::array<float, kWaveSize> values = {};
+  for (int lane = 0; lane < kWaveSize; ++lane)
+    values[lane] = wave[lane ^ wave[lane].distance].value;
+  for (int lane = 0; lane < kWaveSize; ++lane) wave[lane].value = values[lane];
+}
+
+void Multiply(std::span<Thread> wave) {
+  std::array<std::array<float, 16>, 16> a = {};
+  std::array<std::array<float, 16>, 16> b = {};
+  for (int lane = 0; lane < kWaveSize; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      a[lane % 16][lane / 16 * 4 + i] = Decode(wave[lane].a >> 16 * i & 0xFFFF, kBf16);
+      b[lane % 16][lane / 16 * 4 + i] = Decode(wave[lane].b >> 16 * i & 0xFFFF, kBf16);
+    }
+  }
+  for (int lane = 0; lane < kWaveSize; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      float& d = wave[lane].d[i];
+      d = Dot(MatrixUnit::kCdna3, kBf16, a[lane / 16 * 4 + i], b[lane % 16], d);
+    }
+  }
+}
+
+// Runs a wave until it reaches a barrier or its end.
+Stop Advance(int first) {
+  const std::span<Thread> wave = std::span(block.threads).subspan(first, kWaveSize);
+  while (true) {
+    for (block.current = first; block.current < first + kWaveSize; ++block.current) {
+      swapcontext(&block.scheduler, &block.Current().context);
+      if (block.Current().stop != wave.front().stop) Refuse("the lanes of a wave have diverged");
+    }
+    if (wave.front().stop == Stop::kShuffle) {
+      Shuffle(wave);
+    } else if (wave.front().stop == Stop::kMfma) {
+      Multiply(wave);
+    } else {
+      return wave.front().stop;
+    }
+  }
+}
+
+}  // namespace
+
+void SimulateBlock(int threads, const std::function<void(int)>& body) {
+  block.body = &body;
+  block.threads.resize(threads);
+  for (Thread& thread : block.threads) {
+    getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack.get(), 0, kStackBytes};
+    const auto start = [] {
+      (*block.body)(block.current);
+      Yield(Stop::kFinished);
+    };
+    makecontext(&thread.context, start, 0);
+  }
+  for (Stop stop = Stop::kBarrier; stop == Stop::kBarrier;) {
+    stop = Advance(0);
+    for (int first = kWaveSize; first < threads; first += kWaveSize) {
+      if (Advance(first) != stop) Refuse("some waves have skipped a barrier");
+    }
+  }
+}
+
+void SyncBlock() { Yield(Stop::kBarrier); }
+
+float ShuffleXor(float value, int distance) {
+  block.Current().value = value;
+  block.Current().distance = distance;
+  Yield(Stop::kShuffle);
+  return block.Current().value;
+}
+
+void FnuzToFloats(uint32_t codes, float (&values)[4]) {
+  for (int i = 0; i < 4; ++i) values[i] = Decode(codes >> 8 * i & 0xFF, kE4m3Fnuz);
+}
+
+void Mfma(float (&d)[4], uint64_t a, uint64_t b) {
+  block.Current().d = d;
+  block.Current().a = a;
+  block.Current().b = b;
+  Yield(Stop::kMfma);
+}
+
+}  // namespace lastbit::kernels
