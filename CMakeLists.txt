@@ -31,7 +31,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 sees overlapping copies in std::string that cannot happen.
   target_compile_options(lastbit_settings INTERFACE -Wno-restrict)
 endif()
-target_link_libraries(lastbit_settings INTERFACE lastbit::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(lastbit_settings INTERFACE lastbit::fmt Threads::Threads)
 
 # A layer is every source file under its folder. It may include only the layers that it links.
 function(lastbit_add_layer folder)
@@ -46,7 +46,6 @@ lastbit_add_layer(numerics PUBLIC lastbit_support PRIVATE lastbit::highway)
 lastbit_add_layer(emulator PUBLIC lastbit_numerics PRIVATE lastbit::highway lastbit::json)
 lastbit_add_layer(verify PUBLIC lastbit_emulator PRIVATE lastbit::highway lastbit::json lastbit::toml)
 lastbit_embed_profiles(lastbit_verify)
-target_link_libraries(lastbit_verify PUBLIC lastbit_kernel_interface)
 
 add_executable(lastbit verify/command/main.cc)
 target_compile_definitions(lastbit PRIVATE LASTBIT_VERSION="${PROJECT_VERSION}")
