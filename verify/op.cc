@@ -3,6 +3,7 @@
 #include <new>
 
 #include "verify/attention/attention_op.h"
+#include "verify/indexer/indexer_op.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -16,6 +17,7 @@ struct OpEntry {
 constexpr OpEntry kOps[] = {
     {"mla_attention", AttentionOp},
     {"attention", AttentionOp},
+    {"indexer_logits", IndexerOp},
 };
 
 }  // namespace

@@ -16,7 +16,8 @@ int RunProfiles(const std::string& name) {
   for (const BuiltInProfile& entry : BuiltInProfiles()) {
     const Profile profile = LoadProfile(std::string(entry.name));
     Print(Text("{:<24} {:<20} {}\n", entry.name,
-               profile.recipe ? "contract and recipe" : "contract", profile.description));
+               profile.recipe || profile.indexer ? "contract and recipe" : "contract",
+               profile.description));
   }
   return 0;
 }

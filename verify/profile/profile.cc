@@ -62,10 +62,16 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
     ForEachField(profile.recipe ? *profile.recipe : profile.recipe.emplace(), reader);
     reader.Finish();
   }
+  if (const TomlValue* table = top.Find("indexer")) {
+    TomlReader reader(*table);
+    ForEachIndexerField(profile.indexer ? *profile.indexer : profile.indexer.emplace(), reader);
+    reader.Finish();
+  }
   top.Finish();
   if (version != kVersion) Refuse("{} needs the line 'version = {}'", origin, kVersion);
   try {
     Validate(profile.contract);
+    if (profile.indexer) Validate(*profile.indexer);
     if (profile.recipe) Validate(*profile.recipe);
   } catch (const InputError& error) {
     Refuse("{}: {}", origin, error.what());

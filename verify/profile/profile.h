@@ -7,6 +7,7 @@
 
 #include "emulator/attention/recipe.h"
 #include "emulator/case/case.h"
+#include "emulator/indexer/replay.h"
 #include "verify/attention/contract.h"
 
 namespace lastbit {
@@ -17,6 +18,7 @@ struct Profile {
   std::string description;
   Contract contract;
   std::optional<Recipe> recipe;
+  std::optional<IndexerRecipe> indexer;
 };
 
 // `origin` names the text in messages, and is the file that an `extends` path is relative to.

@@ -1,0 +1,38 @@
+// A case's tensors as plain arrays, with their shapes and values checked.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "emulator/case/case.h"
+
+namespace lastbit {
+
+inline constexpr int64_t kAny = -1;  // An axis of any size.
+
+// The tensor in the shape `pattern`. Spare axes of size 1 are dropped, and spare leading axes are
+// merged into the first. `axes` names the pattern's axes for a refusal: "tokens, heads".
+Tensor Shaped(const Case& source, std::string_view name, const Shape& pattern,
+              std::string_view axes);
+
+// Refuses NaN and infinity.
+std::vector<float> FiniteFloats(const Tensor& tensor, std::string_view name);
+
+// The format of a BF16, F16 or F32 tensor.
+Format WideFormat(const Tensor& tensor, std::string_view name);
+
+// That of the tensor `name` if the case has it, else `fallback`.
+Format WideFormatOr(const Case& source, std::string_view name, const Format& fallback);
+
+// Offsets that start at 0, never fall, and end at `total` unless that is kAny.
+std::vector<int64_t> Offsets(const Case& source, std::string_view name, int64_t requests,
+                             int64_t total);
+
+// `qo_indptr`, or else the tokens dealt evenly among the requests.
+std::vector<int64_t> QueryOffsets(const Case& source, int64_t requests, int64_t tokens);
+
+// Stores `values` as the tensor `name`, in the shape that it has already, if any.
+void StoreFloats(Case& target, const std::string& name, const Format& format, const Shape& shape,
+                 std::span<const float> values);
+
+}  // namespace lastbit
