@@ -25,13 +25,12 @@ float SlowElement(const TileProduct& product, int first, int count, int column, 
   return Dot(product.unit, product.operands, left, right, sum);
 }
 
-void FinishSlowly(const TileProduct& product, int first, float* sums) {
-  if (first == product.depth) return;
-  for (int column = 0; column < product.columns; ++column) {
-    for (int row = 0; row < kTileRows; ++row, ++sums) {
-      *sums = SlowElement(product, first, product.depth - first, column, row, *sums);
-    }
-  }
+// The products from `first` on, which are too few for a block.
+TileProduct Remainder(TileProduct product, int first) {
+  product.left += ptrdiff_t{first} * kTileRows;
+  product.right += first * product.depth_stride;
+  product.depth -= first;
+  return product;
 }
 
 }  // namespace
@@ -238,22 +237,37 @@ void MultiplyBlocks(const TileProduct& product, const BlockRule& rule, float* su
       }
     }
   }
-  FinishSlowly(product, whole, sums);
+  if (whole < product.depth) MultiplyTileWidely(Remainder(product, whole), sums);
+}
+
+// Several columns at once hide the latency of each one's chain.
+template <int kColumns>
+HWY_INLINE void FmaColumns(const TileProduct& product, ptrdiff_t first, float* sums) {
+  const Floats d;
+  const float* right = product.right + first * product.column_stride;
+  for (int row = 0; row < kTileRows; row += kLanes) {
+    float* own = sums + first * kTileRows + row;
+    FloatVec sum[kColumns];
+    for (ptrdiff_t i = 0; i < kColumns; ++i) sum[i] = hn::LoadU(d, own + i * kTileRows);
+    for (ptrdiff_t k = 0; k < product.depth; ++k) {
+      const FloatVec left = hn::LoadU(d, product.left + k * kTileRows + row);
+#pragma GCC unroll 8
+      for (ptrdiff_t i = 0; i < kColumns; ++i) {
+        const float value = right[i * product.column_stride + k * product.depth_stride];
+        sum[i] = Fma(d, left, hn::Set(d, value), sum[i]);
+      }
+    }
+    for (ptrdiff_t i = 0; i < kColumns; ++i) hn::StoreU(sum[i], d, own + i * kTileRows);
+  }
 }
 
 void MultiplyWithFma(const TileProduct& product, float* sums) {
-  const Floats d;
-  for (ptrdiff_t column = 0; column < product.columns; ++column) {
-    const float* right = product.right + column * product.column_stride;
-    for (int row = 0; row < kTileRows; row += kLanes) {
-      FloatVec sum = hn::LoadU(d, sums + column * kTileRows + row);
-      for (ptrdiff_t k = 0; k < product.depth; ++k) {
-        sum = Fma(d, hn::LoadU(d, product.left + k * kTileRows + row),
-                  hn::Set(d, right[k * product.depth_stride]), sum);
-      }
-      hn::StoreU(sum, d, sums + column * kTileRows + row);
-    }
+  constexpr int kTogether = 8;
+  int column = 0;
+  for (; column + kTogether <= product.columns; column += kTogether) {
+    FmaColumns<kTogether>(product, column, sums);
   }
+  for (; column < product.columns; ++column) FmaColumns<1>(product, column, sums);
 }
 
 void Multiply(const TileProduct& product, float* sums) {
@@ -288,7 +302,13 @@ void MultiplyTile(const TileProduct& product, float* sums) {
   LASTBIT_DISPATCH(Multiply)(product, sums);
 }
 
-void MultiplyTileSlowly(const TileProduct& product, float* sums) { FinishSlowly(product, 0, sums); }
+void MultiplyTileSlowly(const TileProduct& product, float* sums) {
+  for (int column = 0; column < product.columns; ++column) {
+    for (int row = 0; row < kTileRows; ++row, ++sums) {
+      *sums = SlowElement(product, 0, product.depth, column, row, *sums);
+    }
+  }
+}
 
 void ScaleTile(const float* factors, int count, float* values) {
   LASTBIT_DISPATCH(Scale)(factors, count, values);

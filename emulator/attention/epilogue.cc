@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "emulator/attention/merge.h"
+#include "numerics/array_math.h"
 #include "numerics/convert.h"
 
 namespace lastbit {
@@ -51,22 +52,29 @@ class Epilogue {
 
   // out = O / denominator, times the scales that O still lacks.
   void Normalize(const SplitState& state, float denominator, std::span<float> out) const {
-    const auto flushed = [this](float x) { return FlushedIf(recipe_.flush_subnormals, x); };
+    const auto read = [this](const Array<float>& tile, std::span<float> row) {
+      for (size_t i = 0; i < row.size(); ++i) row[i] = tile[i * kTileRows + lane_];
+      FlushIf(recipe_, row);
+    };
     const float scale = setting_.operands.value_scale / recipe_.weight_scale;
     const Divider divide(recipe_.division, denominator);
     const bool early = recipe_.cache_scale == CacheScale::kFoldedEarly && scale != 1;
     const float factor = divide(early ? scale : 1);
-    const float last_factor = factor * state.last_factor[lane_];
-    for (size_t column = 0; column < out.size(); ++column) {
-      const size_t i = column * kTileRows + lane_;
-      const float value = flushed(state.out[i]);
-      if (state.last_tile.empty()) {
-        out[column] = flushed(early ? value * factor : divide(value));
-      } else {
-        out[column] = flushed(std::fma(state.last_tile[i], factor, value * last_factor));
-      }
-      if (!early) out[column] = flushed(out[column] * scale);
+    read(state.out, out);
+    if (!state.last_tile.empty()) {
+      std::vector<float> last_tile(out.size());
+      read(state.last_tile, last_tile);
+      ScaleArray(out, factor * state.last_factor[lane_]);
+      FmaArray(last_tile, factor, out);
+    } else if (early) {
+      ScaleArray(out, factor);
+    } else {
+      divide.Apply(out);
     }
+    FlushIf(recipe_, out);
+    if (early || scale == 1) return;
+    ScaleArray(out, scale);
+    FlushIf(recipe_, out);
   }
 
   float Unsplit(std::optional<float> sink) {
@@ -123,7 +131,7 @@ class Epilogue {
     const float share = Exp(ExpFunction::kExactExp, -std::fabs(natural - sink));
     const float total = std::max(natural, sink) + static_cast<float>(std::log1p(double{share}));
     const float factor = Exp(ExpFunction::kExactExp, natural - total);
-    for (float& value : out_) value *= factor;
+    ScaleArray(out_, factor);
     Round(out_, problem_.out_format, Rounding::kNearestEven);
     return LseHasSink() ? InLseBase(total) : lse;
   }

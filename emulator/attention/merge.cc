@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "emulator/attention/softmax_steps.h"
+#include "numerics/array_math.h"
 #include "numerics/convert.h"
 
 namespace lastbit {
@@ -23,9 +24,10 @@ class Merger {
       const float next = std::max(max, part->log);
       const float of_old = Power(max - next);
       const float of_new = Power(part->log - next);
-      sum = Combine(sum, of_old, part->sum, of_new,
-                    Fuses() && part->sum == 1 ? MergeFusion::kOld : recipe_.merge_fusion);
-      Accumulate(of_old, *part, of_new, recipe_.merge_fusion);
+      const bool fuses_old = Fuses() && part->sum == 1;
+      Combine({&sum, 1}, of_old, {&part->sum, 1}, of_new,
+              fuses_old ? MergeFusion::kOld : recipe_.merge_fusion);
+      Combine(out_, of_old, part->out, of_new, recipe_.merge_fusion);
       max = next;
     }
     Divide(sum);
@@ -59,7 +61,7 @@ class Merger {
       const float of_new = Power(part->log - max);
       const float sum = of_old + of_new * part->sum;
       const Divider divide(recipe_.merge_division, sum);
-      Accumulate(divide(of_old), *part, divide(of_new), recipe_.merge_fusion);
+      Combine(out_, divide(of_old), part->out, divide(of_new), recipe_.merge_fusion);
       lse = AddLog(max, sum);
     }
     return lse;
@@ -67,7 +69,6 @@ class Merger {
 
  private:
   bool Fuses() const { return recipe_.merge_fusion != MergeFusion::kNone; }
-  float Flushed(float x) const { return FlushedIf(recipe_.flush_subnormals, x); }
 
   float Power(float x) const {
     return Exp(recipe_.merge_exp, x * BaseFactor(recipe_.merge_base, BaseOf(recipe_.merge_exp)));
@@ -79,22 +80,32 @@ class Merger {
     return Fuses() ? std::fma(log, factor, max) : log * factor + max;
   }
 
-  float Combine(float old, float of_old, float added, float of_new, MergeFusion fusion) const {
-    if (fusion == MergeFusion::kOld) return Flushed(std::fma(old, of_old, Flushed(added * of_new)));
-    if (fusion == MergeFusion::kNew) return Flushed(std::fma(added, of_new, Flushed(old * of_old)));
-    return Flushed(Flushed(old * of_old) + Flushed(added * of_new));
+  // old = old * of_old + added * of_new. An empty `added` counts as zeros.
+  void Combine(std::span<float> old, float of_old, std::span<const float> added, float of_new,
+               MergeFusion fusion) {
+    scratch_.assign(added.begin(), added.end());
+    scratch_.resize(old.size());
+    if (fusion != MergeFusion::kOld) Scale(old, of_old);
+    if (fusion != MergeFusion::kNew) Scale(scratch_, of_new);
+    if (fusion == MergeFusion::kOld) {
+      FmaArray(old, of_old, scratch_);
+      std::ranges::copy(scratch_, old.begin());
+    } else {
+      FmaArray(scratch_, fusion == MergeFusion::kNew ? of_new : 1, old);
+    }
+    FlushIf(recipe_, old);
   }
 
-  void Accumulate(float of_old, const Part& part, float of_new, MergeFusion fusion) {
-    for (size_t i = 0; i < out_.size(); ++i) {
-      out_[i] = Combine(out_[i], of_old, part.out.empty() ? 0 : part.out[i], of_new, fusion);
-    }
+  void Scale(std::span<float> values, float factor) const {
+    if (factor == 1) return;
+    ScaleArray(values, factor);
+    FlushIf(recipe_, values);
   }
 
   void AddWeighted(std::span<const Part* const> parts, float reference) {
     for (const Part* part : parts) {
-      Accumulate(1, *part, Power(part->log - reference),
-                 Fuses() ? MergeFusion::kNew : MergeFusion::kNone);
+      Combine(out_, 1, part->out, Power(part->log - reference),
+              Fuses() ? MergeFusion::kNew : MergeFusion::kNone);
     }
   }
 
@@ -105,19 +116,20 @@ class Merger {
     std::vector<float> lanes(recipe_.merge_lanes);
     for (size_t i = 0; i < parts.size(); ++i) {
       float& lane = lanes[i % lanes.size()];
-      lane = Combine(lane, 1, parts[i]->sum, Power(parts[i]->log - max),
-                     Fuses() ? MergeFusion::kNew : MergeFusion::kNone);
+      const float weight = Power(parts[i]->log - max);
+      lane = Fuses() ? std::fma(parts[i]->sum, weight, lane) : parts[i]->sum * weight + lane;
     }
     return {max, Reduce(Reduction::kFalling, std::span(lanes), std::plus())};
   }
 
   void Divide(float sum) {
-    const Divider divide(recipe_.merge_division, sum);
-    for (float& value : out_) value = Flushed(divide(value));
+    Divider(recipe_.merge_division, sum).Apply(out_);
+    FlushIf(recipe_, out_);
   }
 
   const Recipe& recipe_;
   std::span<float> out_;
+  std::vector<float> scratch_;
 };
 
 }  // namespace

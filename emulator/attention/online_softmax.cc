@@ -1,6 +1,7 @@
 #include "emulator/attention/online_softmax.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "numerics/convert.h"
 
@@ -161,14 +162,9 @@ class SplitReplay {
     return SumsRounded() ? stage.rounded : stage.weights;
   }
 
-  void Flush(std::span<float> values) const {
-    if (!recipe_.flush_subnormals) return;
-    for (float& value : values) value = FlushedIf(true, value);
-  }
-
   void Scale(const Lanes& factor, std::span<float> values) const {
     ScaleTile(factor.data(), static_cast<int>(values.size() / kTileRows), values.data());
-    Flush(values);
+    FlushIf(recipe_, values);
   }
 
   // out += the stage's rounded weights times its values, from the column `first` on.
@@ -195,22 +191,23 @@ class SplitReplay {
   void AddSeparately(const Stage& stage) {
     scratch_.assign(state_.out.size(), 0.0F);
     AddValues(stage, 0, scratch_);
-    for (int row = 0; row < kTileRows; ++row) {
-      if (!stage.reached[row]) continue;
-      for (size_t i = row; i < scratch_.size(); i += kTileRows) {
+    const bool deferred = recipe_.accumulation == Accumulation::kFusedFinish;
+    for (size_t first = 0; first < scratch_.size(); first += kTileRows) {
+      for (int row = 0; row < kTileRows; ++row) {
+        if (!stage.reached[row]) continue;
+        const size_t i = first + row;
+        const float factor = deferred ? state_.last_factor[row] : stage.factor[row];
+        const float added =
+            deferred ? std::exchange(state_.last_tile[i], scratch_[i]) : scratch_[i];
         float& out = state_.out[i];
-        if (recipe_.accumulation == Accumulation::kUnfused) {
-          out = out * stage.factor[row] + scratch_[i];
-        } else if (recipe_.accumulation == Accumulation::kFused) {
-          out = std::fma(out, stage.factor[row], scratch_[i]);
-        } else {
-          out = std::fma(out, state_.last_factor[row], state_.last_tile[i]);
-          state_.last_tile[i] = scratch_[i];
-        }
+        out = recipe_.accumulation == Accumulation::kUnfused ? out * factor + added
+                                                             : std::fma(out, factor, added);
       }
-      state_.last_factor[row] = stage.factor[row];
     }
-    Flush(state_.out);
+    for (int row = 0; row < kTileRows; ++row) {
+      if (stage.reached[row]) state_.last_factor[row] = stage.factor[row];
+    }
+    FlushIf(recipe_, state_.out);
   }
 
   void AddTile(int64_t index) {
@@ -235,7 +232,7 @@ class SplitReplay {
       both[row] = direct ? setting_.units.Rescale(old_max[row], state_.max[row])
                          : first.factor[row] * second.factor[row];
     }
-    Flush(both);
+    FlushIf(recipe_, both);
     sums_[0].Update(first.factor, Summed(first));
     sums_[0].Scale(second.factor);
     sums_[1].Update(both, Summed(second));

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "numerics/array_math.h"
 #include "numerics/cuda_math.h"
 #include "numerics/special_functions.h"
 
@@ -29,6 +30,10 @@ void ForEachScore(std::span<float> scores, const Argument& argument) {
 }
 
 }  // namespace
+
+void FlushIf(const Recipe& recipe, std::span<float> values) {
+  if (recipe.flush_subnormals) FlushArray(values);
+}
 
 float BaseFactor(LseBase from, LseBase to) {
   return from == to ? 1 : to == LseBase::kTwo ? kLog2e : kLn2;
@@ -61,6 +66,9 @@ float Exp(ExpFunction function, float x) {
 }
 
 void ExpArray(ExpFunction function, std::span<float> values) {
+  if (function == ExpFunction::kEx2Ftz || function == ExpFunction::kEx2) {
+    return Ex2Array(values, function == ExpFunction::kEx2);
+  }
   for (float& value : values) value = Exp(function, value);
 }
 
@@ -84,6 +92,11 @@ Divider::Divider(Division division, float denominator)
     : divides_(division == Division::kDivide),
       denominator_(denominator),
       reciprocal_(division == Division::kRcp ? RcpFtz(denominator) : 1 / denominator) {}
+
+void Divider::Apply(std::span<float> values) const {
+  if (!divides_) return ScaleArray(values, reciprocal_);
+  for (float& value : values) value /= denominator_;
+}
 
 ScoreUnits::ScoreUnits(const Recipe& recipe, double sm_scale, float folded) : recipe_(recipe) {
   const float natural = static_cast<float>(sm_scale) * folded;

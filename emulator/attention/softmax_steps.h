@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <cfloat>
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -19,9 +19,7 @@ constexpr Lanes AllLanes(float value) {
   return lanes;
 }
 
-inline float FlushedIf(bool flush, float x) {
-  return flush && std::fabs(x) < FLT_MIN ? std::copysign(0.0F, x) : x;
-}
+void FlushIf(const Recipe& recipe, std::span<float> values);
 
 // What a logarithm in one base is multiplied by to give one in another.
 float BaseFactor(LseBase from, LseBase to);
@@ -40,6 +38,7 @@ class Divider {
   Divider(Division division, float denominator);
 
   float operator()(float x) const { return divides_ ? x / denominator_ : x * reciprocal_; }
+  void Apply(std::span<float> values) const;
 
  private:
   bool divides_;
