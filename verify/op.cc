@@ -20,6 +20,21 @@ constexpr OpEntry kOps[] = {
     {"indexer_logits", IndexerOp},
 };
 
+// A difference from a recipe that may be wrong is no verdict on the kernel.
+void WeighEvidence(const Case& source, const Profile& profile, CaseResult& result) {
+  if (result.verdict != Verdict::kFail) return;
+  if (const std::optional<std::string> reason = ReasonToDoubt(profile.evidence, source)) {
+    result.verdict = Verdict::kError;
+    result.summary += Text(", but {}", *reason);
+    result.notes.emplace_back(
+        "That is not the kernel's fault. Judge it with `--tier tight`, or let `lastbit identify` "
+        "work out its recipe.");
+  } else if (!profile.evidence.library.empty()) {
+    result.notes.push_back(Text("The recipe is for {}. Other versions and builds may differ.",
+                                profile.evidence.library));
+  }
+}
+
 }  // namespace
 
 const Op& OpNamed(std::string_view name) {
@@ -36,6 +51,7 @@ CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,
   CaseResult result;
   try {
     result = OpNamed(source.OpName()).Verify(source, profile, tier, execution);
+    if (tier == Tier::kExact) WeighEvidence(source, profile, result);
   } catch (const InputError& error) {
     result.summary = error.what();
   } catch (const std::bad_alloc&) {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "emulator/attention/split_plan.h"
 #include "emulator/case/case_file.h"
 #include "tests/helpers/data.h"
 #include "verify/op.h"
@@ -66,15 +67,40 @@ TEST(Captures, GenericFindsTheFormOfDequantisation) {
   EXPECT_EQ(VerifyCase(capture, profile, Tier::kBound, {}).verdict, Verdict::kFail);
 }
 
-TEST(Captures, Fa3IsExactAndOneFlippedBitIsNot) {
-  for (const std::string& path : test::Captures("flashinfer-fa3")) {
-    const Case capture = LoadCase(path);
-    const Profile profile = ProfileFor(capture, {});
+// The captures of PyTorch's back ends name no profile.
+Profile OwnProfile(const Case& capture) {
+  for (const std::string name : {"torch-flash", "torch-efficient"}) {
+    if (capture.name.starts_with(name)) return LoadProfile(name);
+  }
+  return capture.name.starts_with("cudnn") ? LoadProfile("torch-cudnn") : ProfileFor(capture, {});
+}
+
+TEST(Captures, ThePlannersReproduceTheRecordedSplits) {
+  int planned = 0;
+  for (const Case& capture : AttentionCaptures()) {
+    // A note marks the first requests of a larger batch.
+    if (capture.Word("note") || capture.Find("kv_split_starts") == nullptr) continue;
+    AttentionProblem problem = ResolveAttention(capture, {});
+    const Profile profile = OwnProfile(capture);
+    const Recipe& recipe = RequireRecipe(profile, problem);
+    const auto recorded = PlanSplits(problem, recipe);
+    for (Request& request : problem.requests) request.split_starts.clear();
+    EXPECT_TRUE(PlanSplits(problem, recipe) == recorded) << capture.name;
+    ++planned;
+  }
+  EXPECT_GE(planned, 5);
+}
+
+TEST(Captures, AreExactAndOneFlippedBitIsNot) {
+  for (const Case& capture : AttentionCaptures()) {
+    const Profile profile = OwnProfile(capture);
     const CaseResult result = VerifyCase(capture, profile, Tier::kExact, {2});
     EXPECT_EQ(result.verdict, Verdict::kPass) << CaseText(result);
-    EXPECT_EQ(result.compared, capture.Require("out").Size() + capture.Require("lse").Size());
+    const Tensor* lse = capture.Find("lse");
+    EXPECT_EQ(result.compared, capture.Require("out").Size() + (lse ? lse->Size() : 0));
 
     for (const char* name : {"out", "lse"}) {
+      if (capture.Find(name) == nullptr) continue;
       Case flipped = capture;
       const Tensor& tensor = capture.Require(name);
       std::vector bytes(tensor.data, tensor.data + tensor.Size() * ElementSize(tensor.dtype));

@@ -64,7 +64,7 @@ class Attention : public Op {
       result.verdict = Verdict::kSkipped;
       result.summary = "the case has no query tokens";
     } else if (tier == Tier::kExact) {
-      result = ExactVerdict(problem, outputs, RequireRecipe(profile), execution);
+      result = ExactVerdict(problem, outputs, RequireRecipe(profile, problem), execution);
     } else {
       result = BudgetVerdict(problem, outputs, profile.contract, tier, execution);
     }
@@ -76,7 +76,8 @@ class Attention : public Op {
   Case Emulate(const Case& source, const Profile& profile,
                const Execution& execution) const override {
     const AttentionProblem problem = ResolveAttention(source, profile.contract.conventions);
-    return WithOutputs(source, problem, Replay(problem, RequireRecipe(profile), execution));
+    return WithOutputs(source, problem,
+                       Replay(problem, RequireRecipe(profile, problem), execution));
   }
 };
 

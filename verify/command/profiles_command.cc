@@ -4,6 +4,17 @@
 #include "verify/profile/profile.h"
 
 namespace lastbit {
+namespace {
+
+// Every built-in recipe states its evidence.
+std::string EvidenceText(const Evidence& evidence) {
+  if (evidence.level == EvidenceLevel::kUnstated) return "contract only";
+  const bool confirmed = evidence.level == EvidenceLevel::kConfirmed;
+  return Text("{}, {}", confirmed ? "confirmed on hardware" : "modelled from source",
+              evidence.architecture);
+}
+
+}  // namespace
 
 int RunProfiles(const std::string& name) {
   if (!name.empty()) {
@@ -15,9 +26,9 @@ int RunProfiles(const std::string& name) {
   }
   for (const BuiltInProfile& entry : BuiltInProfiles()) {
     const Profile profile = LoadProfile(std::string(entry.name));
-    Print(Text("{:<24} {:<20} {}\n", entry.name,
-               profile.recipe || profile.indexer ? "contract and recipe" : "contract",
-               profile.description));
+    Print(Text("{:<26} {:<32} {}{}\n", entry.name, EvidenceText(profile.evidence),
+               profile.description,
+               profile.evidence.library.empty() ? "" : Text(" ({})", profile.evidence.library)));
   }
   return 0;
 }

@@ -35,6 +35,20 @@ Profile Load(const std::string& name, const std::string& path, int depth) {
   return Parse(ReadTextFile(path), path, depth);
 }
 
+void ReadRecipes(const TomlValue& table, Profile& profile) {
+  profile.evidence = {};  // That of the profile it extends was for another recipe.
+  TomlReader reader(table);
+  ForEachField(profile.recipe ? *profile.recipe : profile.recipe.emplace(), reader);
+  if (profile.fp8_cache_recipe) ForEachField(*profile.fp8_cache_recipe, TomlReader(table));
+  if (const TomlValue* changes = reader.Find("fp8_cache")) {
+    if (!profile.fp8_cache_recipe) profile.fp8_cache_recipe = profile.recipe;
+    TomlReader of_changes(*changes);
+    ForEachField(*profile.fp8_cache_recipe, of_changes);
+    of_changes.Finish();
+  }
+  reader.Finish();
+}
+
 Profile Parse(std::string_view text, const std::string& origin, int depth) {
   if (depth > kLongestChain) Refuse("{}: 'extends' goes round in a circle", origin);
   const TomlValue document = ParseToml(text, origin);
@@ -57,14 +71,16 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
     ForEachClause(profile.contract, reader);
     reader.Finish();
   }
-  if (const TomlValue* table = top.Find("recipe")) {
-    TomlReader reader(*table);
-    ForEachField(profile.recipe ? *profile.recipe : profile.recipe.emplace(), reader);
-    reader.Finish();
-  }
+  if (const TomlValue* table = top.Find("recipe")) ReadRecipes(*table, profile);
   if (const TomlValue* table = top.Find("indexer")) {
+    profile.evidence = {};
     TomlReader reader(*table);
     ForEachIndexerField(profile.indexer ? *profile.indexer : profile.indexer.emplace(), reader);
+    reader.Finish();
+  }
+  if (const TomlValue* table = top.Find("evidence")) {
+    TomlReader reader(*table);
+    ForEachEvidenceKey(profile.evidence, reader);
     reader.Finish();
   }
   top.Finish();
@@ -73,6 +89,7 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
     Validate(profile.contract);
     if (profile.indexer) Validate(*profile.indexer);
     if (profile.recipe) Validate(*profile.recipe);
+    if (profile.fp8_cache_recipe) Validate(*profile.fp8_cache_recipe);
   } catch (const InputError& error) {
     Refuse("{}: {}", origin, error.what());
   }
@@ -104,6 +121,15 @@ const Recipe& RequireRecipe(const Profile& profile) {
         profile.name);
   }
   return *profile.recipe;
+}
+
+const Recipe& RequireRecipe(const Profile& profile, const AttentionProblem& problem) {
+  if (profile.fp8_cache_recipe && HasFp8Cache(problem)) return *profile.fp8_cache_recipe;
+  return RequireRecipe(profile);
+}
+
+bool HasFp8Cache(const AttentionProblem& problem) {
+  return problem.keys.parts.front().format.Bits() == 8;
 }
 
 }  // namespace lastbit

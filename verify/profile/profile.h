@@ -9,6 +9,7 @@
 #include "emulator/case/case.h"
 #include "emulator/indexer/replay.h"
 #include "verify/attention/contract.h"
+#include "verify/profile/evidence.h"
 
 namespace lastbit {
 
@@ -17,8 +18,10 @@ struct Profile {
   bool built_in = false;
   std::string description;
   Contract contract;
+  Evidence evidence;
   std::optional<Recipe> recipe;
   std::optional<IndexerRecipe> indexer;
+  std::optional<Recipe> fp8_cache_recipe;  // If the kernel takes another path for an fp8 cache.
 };
 
 // `origin` names the text in messages, and is the file that an `extends` path is relative to.
@@ -31,5 +34,10 @@ Profile LoadProfile(const std::string& name_or_path);
 Profile ProfileFor(const Case& source, const std::optional<Profile>& chosen);
 
 const Recipe& RequireRecipe(const Profile& profile);
+
+// The recipe that the kernel follows for this problem's cache.
+const Recipe& RequireRecipe(const Profile& profile, const AttentionProblem& problem);
+
+bool HasFp8Cache(const AttentionProblem& problem);
 
 }  // namespace lastbit
