@@ -26,7 +26,7 @@ add_library(lastbit_settings INTERFACE)
 target_include_directories(lastbit_settings INTERFACE ${PROJECT_SOURCE_DIR})
 # Every rounding is written out, so the compiler may neither fuse nor reorder.
 target_compile_options(lastbit_settings INTERFACE
-  -ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -Wall -Wextra)
+  -ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees overlapping copies in std::string that cannot happen.
   target_compile_options(lastbit_settings INTERFACE -Wno-restrict)
@@ -57,7 +57,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 if(SKBUILD)
-  install(TARGETS lastbit RUNTIME DESTINATION lastbit/_bin)
+  install(TARGETS lastbit RUNTIME DESTINATION lastbit/_bin COMPONENT command)
 else()
   install(TARGETS lastbit)
 endif()

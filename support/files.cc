@@ -54,17 +54,45 @@ class DeferredSignals {
   sigset_t before_{};
 };
 
-bool WritePieces(const std::string& path, int flags, std::span<const std::string_view> pieces) {
-  const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666));
-  if (file.Number() < 0) return false;
-  for (std::string_view piece : pieces) {
-    while (!piece.empty()) {
-      const ssize_t written = write(file.Number(), piece.data(), piece.size());
-      if (written < 0 && errno != EINTR) return false;
-      piece.remove_prefix(std::max<ssize_t>(written, 0));
-    }
+bool WriteAll(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
   }
   return true;
+}
+
+bool WritePieces(const std::string& path, int flags, std::span<const std::string_view> pieces) {
+  const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666));
+  return file.Number() >= 0 &&
+         std::all_of(pieces.begin(), pieces.end(),
+                     [&](std::string_view piece) { return WriteAll(file.Number(), piece); });
+}
+
+// Something that is written to, and never replaced.
+bool IsStream(const std::string& path) {
+  std::error_code ignored;
+  return path.starts_with("/dev/std") || path.starts_with("/dev/fd/") ||
+         (Exists(path) && !fs::is_regular_file(path, ignored));
+}
+
+// Writing through a symbolic link replaces what it points to.
+std::string FinalTarget(const std::string& path) {
+  return Exists(path) ? fs::canonical(path).string() : path;
+}
+
+// `create` makes the whole file under a temporary name, or sets errno and returns false.
+template <typename Create>
+void Replace(const std::string& path, const Create& create) {
+  const std::string target = FinalTarget(path);
+  const std::string temporary = Text("{}.{}.part", target, getpid());
+  const DeferredSignals deferred;
+  if (create(temporary) && rename(temporary.c_str(), target.c_str()) == 0) return;
+  const int cause = errno;
+  unlink(temporary.c_str());
+  errno = cause;
+  RefuseWithErrno("write", path);
 }
 
 }  // namespace
@@ -93,24 +121,42 @@ std::string ReadTextFile(const std::string& path) {
   return std::string(text);
 }
 
+std::unique_ptr<PendingFile> PendingFile::Open([[maybe_unused]] const std::string& path) {
+#ifdef O_TMPFILE
+  if (!IsStream(path) && IsFolder("/proc/self/fd")) {
+    const std::string folder = RelativeTo(FinalTarget(path), ".");
+    const int descriptor = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    if (descriptor >= 0) return std::unique_ptr<PendingFile>(new PendingFile(path, descriptor));
+  }
+#endif
+  return nullptr;
+}
+
+PendingFile::~PendingFile() { close(descriptor_); }
+
+void PendingFile::Write(size_t offset, std::string_view bytes) {
+  if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0 ||
+      !WriteAll(descriptor_, bytes)) {
+    RefuseWithErrno("write", path_);
+  }
+}
+
+void PendingFile::Publish() {
+  const std::string self = Text("/proc/self/fd/{}", descriptor_);
+  Replace(path_, [&](const std::string& temporary) {
+    unlink(temporary.c_str());
+    return linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  });
+}
+
 void WriteFile(const std::string& path, std::span<const std::string_view> pieces) {
-  std::error_code ignored;
-  const fs::file_status status = fs::status(path, ignored);
-  const bool is_stream = path.starts_with("/dev/std") || path.starts_with("/dev/fd/");
-  if (is_stream || (fs::exists(status) && !fs::is_regular_file(status))) {
+  if (IsStream(path)) {
     if (!WritePieces(path, O_APPEND, pieces)) RefuseWithErrno("write", path);
     return;
   }
-  const std::string target = fs::exists(status) ? fs::canonical(path).string() : path;
-  const std::string temporary = Text("{}.{}.part", target, getpid());
-  const DeferredSignals deferred;
-  if (!WritePieces(temporary, O_CREAT | O_TRUNC, pieces) ||
-      rename(temporary.c_str(), target.c_str()) != 0) {
-    const int cause = errno;
-    unlink(temporary.c_str());
-    errno = cause;
-    RefuseWithErrno("write", path);
-  }
+  Replace(path, [&](const std::string& temporary) {
+    return WritePieces(temporary, O_CREAT | O_TRUNC, pieces);
+  });
 }
 
 void WriteFile(const std::string& path, std::string_view content) {

@@ -21,6 +21,26 @@ SharedBytes MapFile(const std::string& path);
 // Drops a UTF-8 byte-order mark.
 std::string ReadTextFile(const std::string& path);
 
+// A file that has no name until it is whole, so that nothing is left behind however the process
+// ends.
+class PendingFile {
+ public:
+  // Null if `path` is not to be a regular file, or its file system has no unnamed files.
+  static std::unique_ptr<PendingFile> Open(const std::string& path);
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
+  ~PendingFile();
+
+  void Write(size_t offset, std::string_view bytes);
+  void Publish();
+
+ private:
+  PendingFile(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+
+  std::string path_;
+  int descriptor_;
+};
+
 // Writes `pieces` one after another. A regular file appears whole or not at all.
 void WriteFile(const std::string& path, std::span<const std::string_view> pieces);
 void WriteFile(const std::string& path, std::string_view content);

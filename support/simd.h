@@ -20,6 +20,29 @@ std::vector<SimdTarget> SupportedSimdTargets();
 SimdTarget ActiveSimdTarget();
 void SetSimdTarget(SimdTarget target);
 
+#ifdef __x86_64__
+template <typename Body>
+[[gnu::target("avx512f,avx512vl,avx512bw,avx512dq"), gnu::flatten]] void OnAvx512(
+    const Body& body) {
+  body();
+}
+template <typename Body>
+[[gnu::target("avx2"), gnu::flatten]] void OnAvx2(const Body& body) {
+  body();
+}
+#endif
+
+// Runs plain loops over lanes, compiled for the active target. They give the same bits on each,
+// because the compiler may neither fuse nor reorder.
+template <typename Body>
+void Vectorized(const Body& body) {
+#ifdef __x86_64__
+  if (ActiveSimdTarget() == SimdTarget::kAvx512) return OnAvx512(body);
+  if (ActiveSimdTarget() == SimdTarget::kAvx2) return OnAvx2(body);
+#endif
+  body();
+}
+
 // Starts arrays on a cache line: a vector load that straddles two costs double.
 template <typename T>
 struct LineAllocator {
@@ -29,10 +52,8 @@ struct LineAllocator {
   LineAllocator() = default;
   template <typename U>
   explicit LineAllocator(const LineAllocator<U>&) {}
-  // NOLINTBEGIN(readability-identifier-naming): the standard library fixes these names.
   T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), kAlignment)); }
   void deallocate(T* pointer, size_t) { operator delete(pointer, kAlignment); }
-  // NOLINTEND(readability-identifier-naming)
   bool operator==(const LineAllocator&) const = default;
 };
 

@@ -59,6 +59,7 @@ void RequireFiniteOperands(const AttentionProblem& problem, const RowTile& tile,
   for (int64_t position = 0; position < tile.length; ++position) {
     const int64_t row = KeyRow(problem, tile, position);
     if (row == kNoKey) continue;
+    PrefetchAhead(problem, tile, problem.keys, position);
     first_key = std::min(first_key, position);
     const auto describe = [&] {
       return Text("slot {} (key {} of request {})", row / problem.kv_heads, position, tile.request);

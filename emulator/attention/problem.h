@@ -98,6 +98,15 @@ inline int64_t KeyRow(const AttentionProblem& problem, const RowTile& tile, int6
   return slot == kNoKey ? kNoKey : slot * problem.kv_heads + tile.kv_head;
 }
 
+// Call when reading `position`: fetches a later row of `source` while this one is worked on.
+inline void PrefetchAhead(const AttentionProblem& problem, const RowTile& tile,
+                          const RowSource& source, int64_t position) {
+  constexpr int64_t kDistance = 8;
+  if (position + kDistance >= tile.length) return;
+  const int64_t row = KeyRow(problem, tile, position + kDistance);
+  if (row != kNoKey) source.Prefetch(row);
+}
+
 // Refuses NaN or infinity in any operand that a row of `tile` uses, saying where it is.
 void RequireFiniteOperands(const AttentionProblem& problem, const RowTile& tile,
                            Dequantization form);

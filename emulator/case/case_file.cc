@@ -10,9 +10,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::string_view kFormatName = "lastbit-case";
-constexpr int kVersion = 1;
-constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr uint64_t kLargestHeader = uint64_t{4} << 20;
 constexpr int kDeepestNesting = 8;
 constexpr size_t kLargestRank = 8;
@@ -140,13 +137,13 @@ void ReadMetadata(const Json& entries, Case& loaded) {
     loaded.metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
   }
   // Other libraries note their framework under the same key, which says nothing against the file.
-  const std::set<std::string, std::less<>> accepted = {std::string(kFormatName), "pt", "np"};
+  const std::set<std::string, std::less<>> accepted = {std::string(kCaseFormat), "pt", "np"};
   if (const auto format = loaded.Word("format"); format && !accepted.contains(*format)) {
-    Refuse("metadata 'format' is '{}', not '{}'", *format, kFormatName);
+    Refuse("metadata 'format' is '{}', not '{}'", *format, kCaseFormat);
   }
-  if (loaded.Number("version").value_or(kVersion) != kVersion) {
+  if (loaded.Number("version").value_or(kCaseVersion) != kCaseVersion) {
     Refuse("metadata 'version' is {}, but this lastbit reads version {} case files",
-           loaded.metadata["version"], kVersion);
+           loaded.metadata["version"], kCaseVersion);
   }
 }
 
@@ -194,39 +191,6 @@ Case LoadCase(const std::string& path) {
   Case loaded = ParseCase(MapFile(path));
   loaded.name = Stem(path);
   return loaded;
-}
-
-void SaveCase(const Case& saved, const std::string& path) {
-  Json header;
-  Json& metadata = header[std::string(kMetadataKey)];
-  for (const auto& [key, value] : saved.metadata) metadata[key] = value;
-  metadata["format"] = kFormatName;
-  metadata["version"] = std::to_string(kVersion);
-
-  // Widest elements first, so that every tensor is aligned.
-  std::vector<std::pair<std::string, Tensor>> tensors(saved.tensors.begin(), saved.tensors.end());
-  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
-    return ElementSize(a.second.dtype) > ElementSize(b.second.dtype);
-  });
-  std::vector<std::string_view> pieces(2);
-  size_t offset = 0;
-  for (auto& [name, tensor] : tensors) {
-    tensor = Contiguous(tensor);
-    const size_t bytes = tensor.Size() * ElementSize(tensor.dtype);
-    Shape shape = tensor.shape;
-    if (tensor.dtype == DType::kF4) shape.back() *= 2;
-    header[name] = {{"dtype", Name(tensor.dtype)},
-                    {"shape", shape},
-                    {"data_offsets", {offset, offset + bytes}}};
-    pieces.push_back(AsText({tensor.data, bytes}));
-    offset += bytes;
-  }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
-  text.resize((text.size() + 7) / 8 * 8, ' ');
-  const uint64_t size = text.size();
-  pieces[0] = AsText(std::as_bytes(std::span(&size, 1)));
-  pieces[1] = text;
-  WriteFile(path, pieces);
 }
 
 }  // namespace lastbit

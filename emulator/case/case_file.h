@@ -1,6 +1,7 @@
 // Cases as safetensors files.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "emulator/case/case.h"
@@ -9,6 +10,9 @@
 namespace lastbit {
 
 inline constexpr std::string_view kCaseExtension = ".safetensors";
+inline constexpr std::string_view kCaseFormat = "lastbit-case";
+inline constexpr int kCaseVersion = 1;
+inline constexpr std::string_view kMetadataKey = "__metadata__";
 
 // The tensors point into `file`, and each is checked to lie inside it.
 Case ParseCase(const SharedBytes& file);
@@ -17,5 +21,10 @@ Case ParseCase(const SharedBytes& file);
 Case LoadCase(const std::string& path);
 
 void SaveCase(const Case& saved, const std::string& path);
+
+// Saves what `derive` returns, which is expected to keep the large tensors of `source`. With more
+// than one thread, those are copied out while it runs.
+void SaveDerivedCase(const Case& source, const std::function<Case()>& derive,
+                     const std::string& path, int threads);
 
 }  // namespace lastbit

@@ -52,6 +52,16 @@ int RowSource::Width() const {
 
 bool RowSource::IsScaled() const { return std::any_of(parts.begin(), parts.end(), HasScale); }
 
+void RowSource::Prefetch(int64_t index) const {
+  constexpr int kLineBytes = 64;
+  for (const RowPart& part : parts) {
+    const std::byte* row = part.rows.Row(index);
+    const int bytes = part.width * part.format.Bits() / 8;
+    for (int offset = 0; offset < bytes; offset += kLineBytes)
+      __builtin_prefetch(row + offset, 0, 2);
+  }
+}
+
 void RowSource::ReadElements(int64_t index, std::span<float> out) const {
   ForEachPart(*this, out, [&](const RowPart& part, std::span<float> elements) {
     DecodeArray(part.rows.Row(index), part.format, elements);

@@ -59,6 +59,9 @@ struct RowSource {
   int Width() const;
   bool IsScaled() const;
 
+  // Starts loading row `index` into the processor's cache.
+  void Prefetch(int64_t index) const;
+
   // Each of these fills `out` with the leading elements of row `index`.
   // The stored elements, without their scales.
   void ReadElements(int64_t index, std::span<float> out) const;

@@ -40,12 +40,11 @@ TEST(Sharpness, MedianAllowanceIsAtMostTwiceThePeers) {
     std::vector<double> theirs;
     for (const RowTile& tile : RowTiles(problem)) {
       const TileBudget budget(problem, tile, generic, Dequantization::kExact, Tier::kBound, 1);
-      const Array<float>& magnitudes = budget.Oracle().ScoreMagnitudes();
       for (int lane = 0; lane < tile.size; ++lane) {
         if (budget.IsEmpty(lane)) continue;
         double largest = 0;
-        for (size_t i = lane; i < magnitudes.size(); i += kTileRows) {
-          largest = std::max<double>(largest, magnitudes[i]);
+        for (int64_t position = 0; position < tile.length; ++position) {
+          largest = std::max<double>(largest, budget.Oracle().ScoresAt(position).magnitudes[lane]);
         }
         for (int channel = 0; channel < problem.value_width; ++channel) {
           ours.push_back(budget.Allowance(lane, channel).Total());

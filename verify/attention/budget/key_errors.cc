@@ -25,12 +25,10 @@ void KeyTotals::Add(const KeyTotals& other) {
   }
 }
 
-// For a position that the row sees. No partial sum exceeds (sum |q||k| + |q.k|) / 2.
-inline double KeyErrors::AccumulationError(size_t index, int lane) const {
-  const Array<float>& flushable = oracle_.FlushableMagnitudes();
-  return half_sum_error_[lane] *
-             (oracle_.ScoreMagnitudes()[index] + std::fabs(oracle_.Scores()[index])) +
-         fixed_score_error_[lane] + (flushable.empty() ? 0 : flushable[index]);
+// No partial sum exceeds (sum |q||k| + |q.k|) / 2. Not finite if the row does not see the key.
+inline double KeyErrors::AccumulationError(const KeyScores& key, int lane) const {
+  return half_sum_error_[lane] * (key.magnitudes[lane] + std::fabs(key.scores[lane])) +
+         fixed_score_error_[lane] + key.flushable[lane];
 }
 
 KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const Precision& precision)
@@ -58,15 +56,18 @@ KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const P
 
   PerLane<double> top;
   top.fill(-DBL_MAX);
-  const Array<double>& scores = oracle.Scores();
-  for (size_t first = 0; first < scores.size(); first += kTileRows) {
-    for (int lane = 0; lane < kTileRows; ++lane) {
-      const size_t i = first + lane;
-      // An unseen position gives NaN here, which std::max passes over.
-      top[lane] = std::max(top[lane], scores[i] + AccumulationError(i, lane) +
-                                          kScaleError * oracle.ScoreMagnitudes()[i]);
+  Vectorized([&] {
+    for (int64_t position = 0; position < tile.length; ++position) {
+      const KeyScores at = oracle.ScoresAt(position);
+#pragma omp simd
+      for (int lane = 0; lane < kTileRows; ++lane) {
+        // An unseen position gives NaN here, which is never the greater.
+        const double highest =
+            at.scores[lane] + AccumulationError(at, lane) + kScaleError * at.magnitudes[lane];
+        top[lane] = highest > top[lane] ? highest : top[lane];
+      }
     }
-  }
+  });
   for (int lane = 0; lane < tile.size; ++lane) {
     if (oracle.IsEmpty(lane)) continue;
     // A kernel whose LSE includes the sink may treat it as one more score.
@@ -82,53 +83,58 @@ KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const P
   }
 }
 
-void KeyErrors::Evaluate(int64_t first, int count, KeyBlock& block, KeyTotals& totals) const {
-  oracle_.Weights(first, count, block.weights);
-  const size_t offset = first * kTileRows;
-  const double* scores = &oracle_.Scores()[offset];
-  const float* magnitudes = &oracle_.ScoreMagnitudes()[offset];
+// The loops select between values that are already computed, so that they vectorise.
+inline KeyTotals KeyErrors::FillErrors(int64_t first, int count, KeyBlock& block) const {
   KeyTotals sums;
   for (int key = 0; key < count; ++key) {
+    const KeyScores at = oracle_.ScoresAt(first + key);
     const int base = key * kTileRows;
-    PerLane<double> epsilon;
-    PerLane<double> shift;
-    double largest_epsilon = 0;
+    double epsilon[kTileRows];
+    double shift[kTileRows];
+    int64_t large = 0;
+#pragma omp simd reduction(| : large)
     for (int lane = 0; lane < kTileRows; ++lane) {
-      const double score = scores[base + lane];
+      const double score = at.scores[lane];
       const double weight = block.weights[base + lane];
-      const double accumulation = AccumulationError(offset + base + lane, lane);
-      const double delta = accumulation + kScaleError * magnitudes[base + lane];
-      const double size = std::max(std::fabs(score) + delta, std::fabs(top_[lane]));
+      const double accumulation = AccumulationError(at, lane);
+      const double delta = accumulation + kScaleError * at.magnitudes[lane];
+      const double size = Larger(std::fabs(score) + delta, std::fabs(top_[lane]));
       const double error = delta + per_magnitude_[lane] * size + fixed_exponent_error_[lane] +
                            kDifferenceError * (top_[lane] - score + delta);
-      const bool seen = score > -INFINITY;
-      epsilon[lane] = seen ? error : 0;
-      // e^x - 1 <= x + x^2 for x <= 1.
-      shift[lane] = weight * epsilon[lane] * (1 + epsilon[lane]);
-      sums.exponent_error[lane] += weight * epsilon[lane];
-      sums.score_error[lane] += weight * (seen ? accumulation : 0);
+      const double seen_error = score >= -DBL_MAX ? error : 0;
+      epsilon[lane] = seen_error;
+      shift[lane] = weight * seen_error * (1 + seen_error);  // e^x - 1 <= x + x^2 for x <= 1.
+      large |= seen_error > 1 ? 1 : 0;
+      sums.exponent_error[lane] += weight * seen_error;
+      sums.score_error[lane] += weight * Smaller(accumulation, seen_error);
     }
-    for (const double error : epsilon) largest_epsilon = std::max(largest_epsilon, error);
-    for (int lane = 0; largest_epsilon > 1 && lane < kTileRows; ++lane) {
+    for (int lane = 0; large != 0 && lane < kTileRows; ++lane) {
       if (epsilon[lane] <= 1) continue;
-      shift[lane] = std::exp(scores[base + lane] - oracle_.KeyLse(lane) + epsilon[lane]);
+      shift[lane] = std::exp(at.scores[lane] - oracle_.KeyLse(lane) + epsilon[lane]);
     }
+#pragma omp simd
     for (int lane = 0; lane < kTileRows; ++lane) {
       const double weight = block.weights[base + lane];
-      const double highest = weight + shift[lane];
-      const double growth = 1 + epsilon[lane] * (1 + epsilon[lane]);
-      const bool subnormal = weight - shift[lane] < subnormal_below_[lane] * growth;
-      const double lost = std::min(highest, subnormal_loss_[lane] * growth);
-      const double underflow = epsilon[lane] > 1 ? highest : (subnormal ? lost : 0);
+      const double moved = shift[lane];
+      const double highest = weight + moved;
+      const double growth = epsilon[lane] > 1 ? DBL_MAX : 1 + epsilon[lane] * (1 + epsilon[lane]);
+      const double lost = Smaller(highest, subnormal_loss_[lane] * growth);
+      const double underflow = weight - moved < subnormal_below_[lane] * growth ? lost : 0;
       sums.weight[lane] += weight;
-      sums.shift[lane] += shift[lane];
+      sums.shift[lane] += moved;
       sums.underflow[lane] += underflow;
-      const bool counts = highest >= kNegligibleWeight;
-      block.shift[base + lane] = static_cast<float>(counts ? shift[lane] : 0);
-      block.underflow[base + lane] = static_cast<float>(counts ? underflow : 0);
+      const double counted = highest >= kNegligibleWeight ? 1 : 0;
+      block.narrow_weights[base + lane] = static_cast<float>(counted * weight);
+      block.shift[base + lane] = static_cast<float>(counted * moved);
+      block.underflow[base + lane] = static_cast<float>(counted * underflow);
     }
   }
-  totals.Add(sums);
+  return sums;
+}
+
+void KeyErrors::Evaluate(int64_t first, int count, KeyBlock& block, KeyTotals& totals) const {
+  oracle_.Weights(first, count, block.weights);
+  Vectorized([&] { totals.Add(FillErrors(first, count, block)); });
 }
 
 }  // namespace lastbit

@@ -14,9 +14,10 @@ inline constexpr int kBlockElements = kBlockKeys * kTileRows;
 
 // For one block of positions.
 struct KeyBlock {
-  double weights[kBlockElements];   // p
-  float shift[kBlockElements];      // c: moves the numerator and the denominator alike.
-  float underflow[kBlockElements];  // x: lost in rounding a subnormal weight.
+  double weights[kBlockElements];        // p
+  float narrow_weights[kBlockElements];  // p again, or 0 where it is negligible.
+  float shift[kBlockElements];           // c: moves the numerator and the denominator alike.
+  float underflow[kBlockElements];       // x: lost in rounding a subnormal weight.
 };
 
 // Sums over a row's keys.
@@ -43,7 +44,8 @@ class KeyErrors {
   double TopWeight(int lane) const { return top_weight_[lane]; }
 
  private:
-  double AccumulationError(size_t index, int lane) const;
+  double AccumulationError(const KeyScores& key, int lane) const;
+  KeyTotals FillErrors(int64_t first, int count, KeyBlock& block) const;
 
   const TileOracle& oracle_;
   PerLane<RowArithmetic> arithmetic_ = {};

@@ -9,10 +9,10 @@
 namespace lastbit {
 namespace {
 
-// Fills row `slot` of `block`.
+// Fills the row of `block` that begins at `start`.
 void ReadRow(const RowSource& source, int64_t row, Dequantization form, const Format& rounded_to,
-             size_t width, size_t slot, OperandBlock& block) {
-  const std::span<float> values(block.magnitudes.data() + slot * width, width);
+             size_t width, size_t start, OperandBlock& block) {
+  const std::span<float> values(&block.magnitudes[start], width);
   const float* scales = nullptr;
   if (row == kNoKey) {
     std::fill(values.begin(), values.end(), 0.0F);
@@ -23,8 +23,7 @@ void ReadRow(const RowSource& source, int64_t row, Dequantization form, const Fo
   } else {
     source.ReadOperands(row, form, rounded_to, values);
   }
-  Widen(values.data(), scales, width, block.exact.data() + slot * width, values.data());
-  block.largest = std::max(block.largest, LargestMagnitude(values));
+  block.largest = std::max(block.largest, Widen(values, scales, &block.exact[start]));
 }
 
 void Reserve(size_t rows, size_t width, OperandBlock& block) {
@@ -91,10 +90,12 @@ TileOracle::Queries TileOracle::ReadQueries() {
 
 void TileOracle::ReadBlock(const RowSource& source, int width, int64_t first, int count,
                            OperandBlock& block) const {
-  Reserve(count, width, block);
+  const size_t stride = PaddedWidth(width);
+  Reserve(count, stride, block);
   for (int i = 0; i < count; ++i) {
-    ReadRow(source, KeyRow(problem_, tile_, first + i), form_, problem_.query_format, width, i,
-            block);
+    PrefetchAhead(problem_, tile_, source, first + i);
+    ReadRow(source, KeyRow(problem_, tile_, first + i), form_, problem_.query_format, width,
+            i * stride, block);
   }
   if (std::isinf(block.largest)) RequireFiniteOperands(problem_, tile_, form_);
 }
@@ -106,7 +107,9 @@ void TileOracle::ReadValues(int64_t first, int count, OperandBlock& block) const
 void TileOracle::ReadValues(int64_t first, int count, std::span<float> values) const {
   const size_t width = problem_.value_width;
   for (int i = 0; i < count; ++i) {
-    const std::span<float> value = values.subspan(i * width, width);
+    const std::span<float> value =
+        values.subspan(i * static_cast<size_t>(PaddedWidth(problem_.value_width)), width);
+    PrefetchAhead(problem_, tile_, problem_.values, first + i);
     const int64_t row = KeyRow(problem_, tile_, first + i);
     if (row == kNoKey) {
       std::fill(value.begin(), value.end(), 0.0F);
@@ -120,12 +123,15 @@ float TileOracle::ScoreChunk(const Queries& queries, int64_t begin, int64_t end)
   const int width = problem_.qk_width;
   const double scale = problem_.sm_scale;
   const auto scale_magnitude = static_cast<float>(std::fabs(scale));
+  // Few enough keys to stay in the first-level cache, while the next few are fetched.
+  constexpr int64_t kStep = 8;
   OperandBlock keys;
-  ForEachBlock(begin, end, [&](int64_t first, int count) {
+  for (int64_t first = begin; first < end; first += kStep) {
+    const auto count = static_cast<int>(std::min(kStep, end - first));
     ReadBlock(problem_.keys, width, first, count, keys);
     double* scores = &scores_[first * kTileRows];
     float* magnitudes = &magnitudes_[first * kTileRows];
-    const LaneProduct shape{kTileRows, width, count, width, 1};
+    const LaneProduct shape{kTileRows, width, count, PaddedWidth(width), 1};
     MultiplyAdd(shape, queries.exact.data(), keys.exact.data(), scores);
     MultiplyAdd(shape, queries.magnitudes.data(), keys.magnitudes.data(), magnitudes);
     if (flush_below_ > 0) TallyFlushable(queries, keys, first, count);
@@ -138,13 +144,13 @@ float TileOracle::ScoreChunk(const Queries& queries, int64_t begin, int64_t end)
         *magnitudes = seen ? *magnitudes * scale_magnitude : 0;
       }
     }
-  });
+  }
   return keys.largest;
 }
 
 void TileOracle::TallyFlushable(const Queries& queries, const OperandBlock& keys, int64_t first,
                                 int count) {
-  const size_t width = problem_.qk_width;
+  const size_t width = PaddedWidth(problem_.qk_width);
   const auto scale = static_cast<float>(std::fabs(problem_.sm_scale));
   const auto tally = [&](size_t key, size_t query_index) {
     flushable_[(first + key) * kTileRows + query_index % kTileRows] +=
@@ -162,9 +168,11 @@ void TileOracle::TallyFlushable(const Queries& queries, const OperandBlock& keys
 void TileOracle::Exponentials(int64_t first, int count, double* values) const {
   const double* scores = &scores_[first * kTileRows];
   const PerLane<double> top = top_;
-  for (int i = 0; i < count * kTileRows; i += kTileRows) {
-    for (int lane = 0; lane < kTileRows; ++lane) values[i + lane] = scores[i + lane] - top[lane];
-  }
+  Vectorized([=] {
+    for (int i = 0; i < count * kTileRows; i += kTileRows) {
+      for (int lane = 0; lane < kTileRows; ++lane) values[i + lane] = scores[i + lane] - top[lane];
+    }
+  });
   ExpInPlace({values, static_cast<size_t>(count) * kTileRows});
 }
 
@@ -199,9 +207,11 @@ void TileOracle::SumExponentials() {
 void TileOracle::Weights(int64_t first, int count, double* weights) const {
   Exponentials(first, count, weights);
   const PerLane<double> factors = inverse_sum_;
-  for (int i = 0; i < count * kTileRows; i += kTileRows) {
-    for (int lane = 0; lane < kTileRows; ++lane) weights[i + lane] *= factors[lane];
-  }
+  Vectorized([=] {
+    for (int i = 0; i < count * kTileRows; i += kTileRows) {
+      for (int lane = 0; lane < kTileRows; ++lane) weights[i + lane] *= factors[lane];
+    }
+  });
 }
 
 void ForEachChunk(const TileOracle& oracle,

@@ -20,13 +20,33 @@ inline constexpr int kBlockKeys = 32;
 // are kept in fp32 only within one.
 inline constexpr int64_t kChunkKeys = 2048;
 
-// Decoded rows, laid out [key][width]. A position with no key is all zeros.
+// Rows of 512 values would all fall into the same sets of the processor's cache.
+inline int PaddedWidth(int width) { return (width + 15) / 32 * 32 + 16; }
+
+// Decoded rows, laid out [key][PaddedWidth]. Padding, and a position with no key, is all zeros.
 struct OperandBlock {
   Array<double> exact;
   Array<float> magnitudes;
   Array<float> scales;  // Scratch.
   float largest = 0;    // Over every block read so far.
 };
+
+// One position, in every lane.
+struct KeyScores {
+  const double* scores;     // sm_scale * q.k, or -inf where the row sees no key.
+  const float* magnitudes;  // |sm_scale| * sum |q||k|
+  const float* flushable;   // The part of that sum that a matrix unit may drop.
+};
+
+// std::max and std::min return references, which keeps a loop from vectorising.
+template <typename T>
+T Larger(T a, T b) {
+  return a > b ? a : b;
+}
+template <typename T>
+T Smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 class TileOracle {
  public:
@@ -40,12 +60,12 @@ class TileOracle {
   int Threads() const { return threads_; }
   double FlushBelow() const { return flush_below_; }
 
-  // sm_scale * q.k, or -inf where the row sees no key.
-  const Array<double>& Scores() const { return scores_; }
-  // |sm_scale| * sum |q||k|.
-  const Array<float>& ScoreMagnitudes() const { return magnitudes_; }
-  // The part of that sum with an operand below `flush_below`; empty if that is 0.
-  const Array<float>& FlushableMagnitudes() const { return flushable_; }
+  KeyScores ScoresAt(int64_t position) const {
+    static constexpr PerLane<float> kNothing = {};
+    const size_t first = position * kTileRows;
+    return {&scores_[first], &magnitudes_[first],
+            flushable_.empty() ? kNothing.data() : &flushable_[first]};
+  }
 
   double LargestKey() const { return largest_key_; }
   double LargestQuery(int lane) const { return largest_query_[lane]; }
@@ -59,7 +79,7 @@ class TileOracle {
   // The softmax weights of `count` positions, over the keys alone.
   void Weights(int64_t first, int count, double* weights) const;
   void ReadValues(int64_t first, int count, OperandBlock& block) const;
-  // The same in fp32, which rounds an exactly dequantised value once.
+  // The same layout in fp32, which rounds an exactly dequantised value once.
   void ReadValues(int64_t first, int count, std::span<float> values) const;
 
  private:

@@ -1,5 +1,7 @@
 #include "verify/attention/budget/oracle_kernels.h"
 
+#include <algorithm>
+#include <bit>
 #include <numbers>
 
 #include "support/simd_targets.h"
@@ -72,20 +74,36 @@ void MultiplyFloats(const LaneProduct& shape, const float* left, const float* ri
   }
 }
 
-void WidenValues(const float* values, const float* scales, size_t count, double* exact,
-                 float* magnitudes) {
-  ForLanes<double>(count, [&](auto d, size_t i) HWY_ATTR {
-    const hn::Rebind<float, decltype(d)> narrow;
-    auto value = hn::LoadU(narrow, values + i);
-    auto wide = hn::PromoteTo(d, value);
-    if (scales != nullptr) {
-      const auto scale = hn::LoadU(narrow, scales + i);
-      wide = hn::Mul(wide, hn::PromoteTo(d, scale));
-      value = hn::Mul(value, scale);
-    }
-    hn::StoreU(wide, d, exact + i);
-    hn::StoreU(hn::Abs(value), narrow, magnitudes + i);
-  });
+// Returns the bits of the magnitudes: as integers, NaN ranks above infinity.
+template <class D>
+HWY_INLINE auto WidenLanes(D d, float* values, const float* scales, size_t i, double* exact) {
+  const hn::Rebind<float, D> narrow;
+  auto value = hn::LoadU(narrow, values + i);
+  auto wide = hn::PromoteTo(d, value);
+  if (scales != nullptr) {
+    const auto scale = hn::LoadU(narrow, scales + i);
+    wide = hn::Mul(wide, hn::PromoteTo(d, scale));
+    value = hn::Mul(value, scale);
+  }
+  hn::StoreU(wide, d, exact + i);
+  hn::StoreU(hn::Abs(value), narrow, values + i);
+  return hn::BitCast(hn::Rebind<int32_t, D>(), hn::Abs(value));
+}
+
+float WidenValues(float* values, const float* scales, size_t count, double* exact) {
+  const hn::ScalableTag<double> d;
+  const hn::Rebind<int32_t, decltype(d)> di;
+  auto largest = hn::Zero(di);
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    largest = hn::Max(largest, WidenLanes(d, values, scales, i, exact));
+  }
+  int32_t bits = hn::GetLane(hn::MaxOfLanes(di, largest));
+  for (; i < count; ++i) {
+    bits = std::max(bits,
+                    hn::GetLane(WidenLanes(hn::CappedTag<double, 1>(), values, scales, i, exact)));
+  }
+  return std::bit_cast<float>(std::min(bits, std::bit_cast<int32_t>(INFINITY)));
 }
 
 void SquareValues(float* values, size_t count) {
@@ -134,9 +152,8 @@ void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right
   LASTBIT_DISPATCH(MultiplyFloats)(shape, left, right, sums);
 }
 
-void Widen(const float* values, const float* scales, size_t count, double* exact,
-           float* magnitudes) {
-  LASTBIT_DISPATCH(WidenValues)(values, scales, count, exact, magnitudes);
+float Widen(std::span<float> values, const float* scales, double* exact) {
+  return LASTBIT_DISPATCH(WidenValues)(values.data(), scales, values.size(), exact);
 }
 
 void Square(std::span<float> values) {

@@ -19,10 +19,9 @@ struct LaneProduct {
 void MultiplyAdd(const LaneProduct& shape, const double* left, const double* right, double* sums);
 void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right, float* sums);
 
-// exact[i] = values[i] * scales[i], which a double holds exactly, and magnitudes[i] = |exact[i]|.
-// `scales` may be null. `magnitudes` may be `values`.
-void Widen(const float* values, const float* scales, size_t count, double* exact,
-           float* magnitudes);
+// exact[i] = values[i] * scales[i], which a double holds exactly, and then values[i] = |exact[i]|.
+// `scales` may be null. Returns the largest magnitude, or infinity if one is not finite.
+float Widen(std::span<float> values, const float* scales, double* exact);
 
 void Square(std::span<float> values);
 

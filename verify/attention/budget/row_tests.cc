@@ -62,45 +62,46 @@ KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int6
     centres[i / kDirections][i % kDirections] =
         static_cast<float>(directions.reference[i / kDirections][i % kDirections]);
   }
+  const int stride = PaddedWidth(width);
   KeywiseSums sums;
   KeyTotals unused;
-  Array<float> values(static_cast<size_t>(kBlockKeys) * width);
+  Array<float> values(static_cast<size_t>(kBlockKeys) * stride);
   ForEachBlock(begin, end, [&](int64_t first, int count) {
-    KeyBlock keys;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    KeyBlock keys;
     budget.Keys().Evaluate(first, count, keys, unused);
     budget.Oracle().ReadValues(first, count, values);
     alignas(64) float projected[2][kBlockKeys * kDirections] = {};
     const int half = width / 2;
-    MultiplyAdd({kDirections, half, count, width, 1}, directions.components.data(), values.data(),
+    MultiplyAdd({kDirections, half, count, stride, 1}, directions.components.data(), values.data(),
                 projected[0]);
-    MultiplyAdd({kDirections, width - half, count, width, 1},
+    MultiplyAdd({kDirections, width - half, count, stride, 1},
                 &directions.components[static_cast<size_t>(half) * kDirections], &values[half],
                 projected[1]);
 
     PerDirection<float> certain = {};
     PerDirection<float> roundable = {};
-    for (int key = 0; key < count; ++key) {
-      for (const int group : {0, kTileRows}) {
-        for (int lane = 0; lane < kTileRows; ++lane) {
-          const int i = key * kTileRows + lane;
-          const int direction = group + lane;
-          float centred = 0;
-          float size = 0;
-          for (const int part : {0, 1}) {
-            const float value = projected[part][key * kDirections + direction];
-            const float from_centre = std::fabs(value - centres[part][direction]);
-            centred += from_centre;
-            size += std::max(std::fabs(value), summed * from_centre);
+    Vectorized([&] {
+      for (int key = 0; key < count; ++key) {
+        float* sizes = &bias_sizes[(first + key) * kTileRows];
+        for (int group = 0; group < kDirections; group += kTileRows) {
+#pragma omp simd
+          for (int lane = 0; lane < kTileRows; ++lane) {
+            const int i = key * kTileRows + lane;
+            const int direction = group + lane;
+            const float low = projected[0][key * kDirections + direction];
+            const float high = projected[1][key * kDirections + direction];
+            const float low_centred = std::fabs(low - centres[0][direction]);
+            const float high_centred = std::fabs(high - centres[1][direction]);
+            const float size = Larger(std::fabs(low), summed * low_centred) +
+                               Larger(std::fabs(high), summed * high_centred);
+            certain[direction] += keys.shift[i] * (low_centred + high_centred) +
+                                  (u * keys.shift[i] + keys.underflow[i]) * size;
+            sizes[lane] = keys.narrow_weights[i] * size;  // The bias group writes last.
+            roundable[direction] += sizes[lane];
           }
-          const double weight = keys.weights[i] >= kNegligibleWeight ? keys.weights[i] : 0;
-          const float weighted = static_cast<float>(weight) * size;
-          certain[direction] +=
-              keys.shift[i] * centred + (u * keys.shift[i] + keys.underflow[i]) * size;
-          roundable[direction] += weighted;
-          bias_sizes[first * kTileRows + i] = weighted;  // The bias group writes last.
         }
       }
-    }
+    });
     for (int i = 0; i < kDirections; ++i) {
       sums.certain[i] += certain[i];
       sums.roundable[i] += roundable[i];
@@ -188,7 +189,7 @@ PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> err
                            std::span<const Terms> allowances) {
   const TileOracle& oracle = budget.Oracle();
   const Directions directions = DirectionsOf(budget, errors, allowances);
-  Array<float> bias_sizes(oracle.Scores().size());
+  Array<float> bias_sizes(oracle.Tile().length * kTileRows);
   std::vector<KeywiseSums> chunks(ChunkCount(oracle.Tile()));
   ForEachChunk(oracle, [&](int64_t chunk, int64_t begin, int64_t end) {
     chunks[chunk] = SumKeys(budget, directions, begin, end, bias_sizes);

@@ -34,7 +34,7 @@ TieSums::Totals TieSums::Take() {
 
 WeightTies::WeightTies(const TileOracle& oracle, const Format& weights)
     : class_count_(ClassCount(oracle.Tile().length, weights)),
-      classes_(oracle.Scores().size()),
+      classes_(oracle.Tile().length * kTileRows),
       class_weights_(EmptySums()) {
   const int mask = class_count_ - 1;
   PerLane<double> best = {};

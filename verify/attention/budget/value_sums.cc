@@ -46,6 +46,7 @@ struct ChunkSums {
 void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision& precision,
               const WeightTies* ties, const Chunk& chunk, ChunkSums& sums) {
   const int width = oracle.Problem().value_width;
+  const int stride = PaddedWidth(width);
   const size_t size = static_cast<size_t>(width) * kTileRows;
   sums.mean.assign(size, 0);
   sums.pairs.assign(2 * size, 0);
@@ -55,25 +56,26 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
   const auto rounded = static_cast<float>(1 + precision.weight_roundoff);
 
   ForEachBlock(chunk.begin, chunk.end, [&](int64_t first, int count) {
-    alignas(64) KeyBlock keys;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    alignas(64) KeyBlock keys;
     alignas(64) float pairs[2 * kBlockElements];
     errors.Evaluate(first, count, keys, sums.keys);
     for (int key = 0; key < count; ++key) {
-      for (int lane = 0, i = key * kTileRows; lane < kTileRows; ++lane, ++i) {
-        const double weight = keys.weights[i] >= kNegligibleWeight ? keys.weights[i] : 0;
-        pairs[key * kPairLanes + lane] = static_cast<float>(weight);
+#pragma omp simd
+      for (int lane = 0; lane < kTileRows; ++lane) {
+        const int i = key * kTileRows + lane;
+        pairs[key * kPairLanes + lane] = keys.narrow_weights[i];
         pairs[key * kPairLanes + kTileRows + lane] = rounded * keys.shift[i] + keys.underflow[i];
       }
     }
     oracle.ReadValues(first, count, sums.values);
-    const std::span magnitudes(sums.values.magnitudes.data(), static_cast<size_t>(count) * width);
-    MultiplyAdd({kTileRows, count, width, 1, width}, keys.weights, sums.values.exact.data(),
+    const std::span magnitudes(sums.values.magnitudes.data(), static_cast<size_t>(count) * stride);
+    MultiplyAdd({kTileRows, count, width, 1, stride}, keys.weights, sums.values.exact.data(),
                 sums.mean.data());
-    MultiplyAdd({kPairLanes, count, width, 1, width}, pairs, magnitudes.data(), sums.pairs.data());
+    MultiplyAdd({kPairLanes, count, width, 1, stride}, pairs, magnitudes.data(), sums.pairs.data());
     ForEachBelow(magnitudes, oracle.FlushBelow(), [&](size_t i) {
-      const float* pair = pairs + i / width * kPairLanes;
+      const float* pair = pairs + i / stride * kPairLanes;
       for (int lane = 0; lane < kTileRows; ++lane) {
-        sums.flushable[i % width * kTileRows + lane] +=
+        sums.flushable[i % stride * kTileRows + lane] +=
             double{magnitudes[i]} * (pair[lane] + pair[kTileRows + lane]);
       }
     });
@@ -85,7 +87,7 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
       tied[i] = static_cast<float>(product >= kNegligibleWeight ? product : 0);
     }
     Square(magnitudes);
-    MultiplyAdd({kTileRows, count, width, 1, width}, tied, magnitudes.data(), sums.squares.data());
+    MultiplyAdd({kTileRows, count, width, 1, stride}, tied, magnitudes.data(), sums.squares.data());
   });
 }
 
