@@ -1,0 +1,3 @@
+from lastbit._command import main
+
+main()

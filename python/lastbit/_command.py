@@ -1,0 +1,30 @@
+"""Finds and starts the command, which has one implementation, in C++."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def executable() -> str:
+    """The command that was installed with this package; in a checkout, the one that was built."""
+    package = Path(__file__).resolve().parent
+    installed = package / "_bin" / "lastbit"
+    if installed.exists():
+        return str(installed)
+    return os.environ.get("LASTBIT", str(package.parents[1] / "build" / "lastbit"))
+
+
+def environment() -> dict[str, str]:
+    """Python kernels run in the environment that lastbit is installed in."""
+    return {"LASTBIT_PYTHON": sys.executable, **os.environ}
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that.
+    try:
+        os.execve(executable(), [executable(), *sys.argv[1:]], environment())
+    except OSError as error:
+        print(f"lastbit: cannot start {executable()}: {error.strerror}", file=sys.stderr)
+        sys.exit(2)
