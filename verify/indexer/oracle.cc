@@ -67,7 +67,7 @@ std::vector<LogitSums> ReferenceLogits(const IndexerProblem& problem, int64_t to
       for (int key = 0; key < count; ++key) {
         scales[key] = problem.ReadKey(span, span.begin + first + key, {&stored[key * width], width});
       }
-      Widen(stored.data(), nullptr, count * width, keys.data(), stored.data());
+      Widen({stored.data(), count * width}, nullptr, keys.data());
       std::fill(dots.begin(), dots.end(), 0);
       MultiplyAdd({heads.lanes, problem.width, count, problem.width, 1}, heads.queries.data(),
                   keys.data(), dots.data());
