@@ -11,16 +11,14 @@
 namespace lastbit {
 namespace {
 
-// One element of a product, over k in [first, first + count).
-float SlowElement(const TileProduct& product, int first, int count, int column, int row,
-                  float sum) {
+float SlowElement(const TileProduct& product, int column, int row, float sum) {
   thread_local std::vector<float> left;
   thread_local std::vector<float> right;
-  left.resize(count);
-  right.resize(count);
-  for (ptrdiff_t k = 0; k < count; ++k) {
-    left[k] = product.left[(first + k) * kTileRows + row];
-    right[k] = product.right[column * product.column_stride + (first + k) * product.depth_stride];
+  left.resize(product.depth);
+  right.resize(product.depth);
+  for (ptrdiff_t k = 0; k < product.depth; ++k) {
+    left[k] = product.left[k * kTileRows + row];
+    right[k] = product.right[column * product.column_stride + k * product.depth_stride];
   }
   return Dot(product.unit, product.operands, left, right, sum);
 }
@@ -58,7 +56,7 @@ constexpr int kZeroExponent = -2000;
 constexpr int kSpecialExponent = 4000;
 
 // With a block's exponent in this range, products that underflow fp32 would be chopped to zero
-// anyway, and the result is neither subnormal nor infinite. Other blocks go to the slow model.
+// anyway, and the result is neither subnormal nor infinite. Other blocks take the wide path.
 constexpr int kLowestFastExponent = -100;
 constexpr int kHighestFastExponent = 119;
 
@@ -199,14 +197,12 @@ HWY_NOINLINE void MultiplyBlock(const TileProduct& product, const BlockRule rule
                sums);
 
     if (HWY_LIKELY(hn::AllFalse(di, slow))) continue;
-    float before[kLanes];
-    int32_t redo[kLanes];
-    hn::StoreU(c, d, before);
-    hn::StoreU(hn::VecFromMask(di, slow), di, redo);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (redo[lane] == 0) continue;
-      sums[lane] = SlowElement(product, first, kLength, column, first_row + lane, before[lane]);
-    }
+    float redone[kTileRows] = {};
+    hn::StoreU(c, d, redone + first_row);
+    MultiplyTileWidely({product.unit, product.operands, rows - first_row, right, column_stride,
+                        depth_stride, kLength, 1},
+                       redone);
+    hn::StoreU(hn::LoadU(d, redone + first_row), d, sums);
   }
 }
 
@@ -305,7 +301,7 @@ void MultiplyTile(const TileProduct& product, float* sums) {
 void MultiplyTileSlowly(const TileProduct& product, float* sums) {
   for (int column = 0; column < product.columns; ++column) {
     for (int row = 0; row < kTileRows; ++row, ++sums) {
-      *sums = SlowElement(product, 0, product.depth, column, row, *sums);
+      *sums = SlowElement(product, column, row, *sums);
     }
   }
 }
