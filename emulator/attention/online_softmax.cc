@@ -14,7 +14,7 @@ struct Stage {
   Array<float> weights;  // Scores and then unrounded weights, laid out [key][kTileRows].
   Array<float> rounded;  // Padded to the depth of `keys`.
   Lanes factor = {};     // a
-  std::array<bool, kTileRows> reached = {};  // Whether the tile starts before the row's limit.
+  std::array<int, kTileRows> reached = {};  // Whether the tile starts before the row's limit.
 };
 
 // Kept from split to split, since short splits would spend their time allocating.
@@ -105,20 +105,26 @@ class SplitReplay {
     for (int row = 0; row < kTileRows; ++row) {
       seen[row] = static_cast<int>(
           std::clamp<int64_t>(std::min(rows_.visible[row], end_) - first, 0, recipe_.tile));
-      stage.reached[row] = seen[row] > 0;
+      stage.reached[row] = seen[row] > 0 ? 1 : 0;
       masked[row] = stage.reached[row] ? recipe_.mask_score : -INFINITY;
     }
     Lanes largest = AllLanes(-INFINITY);
-    for (int key = 0; key < std::ssize(stage.weights) / kTileRows; ++key) {
-      float* scores = &stage.weights[static_cast<size_t>(key) * kTileRows];
-      const int place = stage.keys.HasKey(key) ? key : recipe_.tile;
-      for (int row = 0; row < kTileRows; ++row) {
-        scores[row] = place < seen[row] ? scores[row] : masked[row];
-        const float scaled =
-            scores[row] == -INFINITY ? scores[row] : setting_.units.Scaled(scores[row]);
-        largest[row] = std::max(largest[row], scaled);
+    Vectorized([&, units = setting_.units] {
+      for (int key = 0; key < std::ssize(stage.weights) / kTileRows; ++key) {
+        float* scores = &stage.weights[static_cast<size_t>(key) * kTileRows];
+        const int place = stage.keys.HasKey(key) ? key : recipe_.tile;
+#pragma omp simd
+        for (int row = 0; row < kTileRows; ++row) {
+          const float computed = scores[row];
+          const float filler = masked[row];
+          const float score = place < seen[row] ? computed : filler;
+          const float scaled = units.Scaled(score);
+          const float before = largest[row];
+          scores[row] = score;
+          largest[row] = score != -INFINITY && scaled > before ? scaled : before;
+        }
       }
-    }
+    });
     return largest;
   }
 
@@ -192,18 +198,26 @@ class SplitReplay {
     scratch_.assign(state_.out.size(), 0.0F);
     AddValues(stage, 0, scratch_);
     const bool deferred = recipe_.accumulation == Accumulation::kFusedFinish;
-    for (size_t first = 0; first < scratch_.size(); first += kTileRows) {
-      for (int row = 0; row < kTileRows; ++row) {
-        if (!stage.reached[row]) continue;
-        const size_t i = first + row;
-        const float factor = deferred ? state_.last_factor[row] : stage.factor[row];
-        const float added =
-            deferred ? std::exchange(state_.last_tile[i], scratch_[i]) : scratch_[i];
-        float& out = state_.out[i];
-        out = recipe_.accumulation == Accumulation::kUnfused ? out * factor + added
-                                                             : std::fma(out, factor, added);
+    const bool fused = recipe_.accumulation != Accumulation::kUnfused;
+    const Lanes factor = deferred ? state_.last_factor : stage.factor;
+    const auto reached = stage.reached;
+    Vectorized([&] {
+      for (size_t first = 0; first < scratch_.size(); first += kTileRows) {
+        float* out = &state_.out[first];
+        const float* product = &scratch_[first];
+        float* added = deferred ? &state_.last_tile[first] : &scratch_[first];
+#pragma omp simd
+        for (int row = 0; row < kTileRows; ++row) {
+          const float old = out[row];
+          const float term = added[row];
+          const float next = product[row];
+          const float once = std::fma(old, factor[row], term);
+          const float twice = old * factor[row] + term;
+          out[row] = reached[row] == 0 ? old : fused ? once : twice;
+          added[row] = reached[row] == 0 ? term : next;
+        }
       }
-    }
+    });
     for (int row = 0; row < kTileRows; ++row) {
       if (stage.reached[row]) state_.last_factor[row] = stage.factor[row];
     }

@@ -100,6 +100,7 @@ void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const 
     const int64_t row = index < count ? KeyRow(problem, tile, first + index) : kNoKey;
     const auto read = [&](const RowSource& source, std::span<float> out) {
       if (row == kNoKey) return std::fill(out.begin(), out.end(), 0.0F);
+      PrefetchAhead(problem, tile, source, first + index);
       if (plan.folds_cache_scale) return source.ReadElements(row, out);
       source.ReadOperands(row, plan.form, plan.dequantized, out);
     };

@@ -5,6 +5,7 @@
 #include "numerics/array_math.h"
 #include "numerics/cuda_math.h"
 #include "numerics/special_functions.h"
+#include "support/simd.h"
 
 namespace lastbit {
 namespace {
@@ -21,12 +22,16 @@ float Base2Scale(ScaleProduct product, double sm_scale) {
 
 template <typename Argument>
 void ForEachScore(std::span<float> scores, const Argument& argument) {
-  for (size_t first = 0; first < scores.size(); first += kTileRows) {
-    for (int row = 0; row < kTileRows; ++row) {
-      float& score = scores[first + row];
-      score = score == -INFINITY ? score : argument(score, row);
+  Vectorized([&] {
+    for (size_t first = 0; first < scores.size(); first += kTileRows) {
+      float* lanes = &scores[first];
+#pragma omp simd
+      for (int row = 0; row < kTileRows; ++row) {
+        const float result = argument(lanes[row], row);
+        lanes[row] = lanes[row] == -INFINITY ? lanes[row] : result;
+      }
     }
-  }
+  });
 }
 
 }  // namespace
