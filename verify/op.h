@@ -7,6 +7,7 @@
 
 #include "emulator/case/case.h"
 #include "support/parallel.h"
+#include "verify/live/trial.h"
 #include "verify/result.h"
 
 namespace lastbit {
@@ -28,6 +29,12 @@ class Op {
   // The same case with the outputs of the profile's recipe.
   virtual Case Emulate(const Case& source, const Profile& profile,
                        const Execution& execution) const = 0;
+
+  // The trials for one path of a live kernel. They depend on nothing but the arguments.
+  virtual std::vector<Trial> Suite(const Abilities& /*abilities*/, const Profile& /*profile*/,
+                                   SuiteSize /*size*/, uint64_t /*seed*/) const {
+    return {};
+  }
 };
 
 const Op& OpNamed(std::string_view name);

@@ -3,6 +3,7 @@
 #include "emulator/attention/replay.h"
 #include "verify/attention/budget_verdict.h"
 #include "verify/attention/exact_verdict.h"
+#include "verify/attention/suite/suite.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -78,6 +79,11 @@ class Attention : public Op {
     const AttentionProblem problem = ResolveAttention(source, profile.contract.conventions);
     return WithOutputs(source, problem,
                        Replay(problem, RequireRecipe(profile, problem), execution));
+  }
+
+  std::vector<Trial> Suite(const Abilities& abilities, const Profile& profile, SuiteSize size,
+                           uint64_t seed) const override {
+    return AttentionSuite(abilities, profile.contract, size, seed);
   }
 };
 

@@ -44,9 +44,10 @@ struct Contract {
   bool empty_rows_nan = false;  // NaN in a row with no keys is a known trait, not a failure.
 
   // What the suite may ask of a live kernel.
-  bool reads_page_tail = false;  // A last page's unused slots must hold finite numbers.
-  bool repeatable = false;       // The same call gives the same bits.
-  bool batch_invariant = false;  // A request's bits do not depend on the rest of the batch.
+  bool reads_page_tail = false;        // A last page's unused slots must hold finite numbers.
+  bool ignores_unused_scales = false;  // A scale that comes with a 16-bit cache has no effect.
+  bool repeatable = false;             // The same call gives the same bits.
+  bool batch_invariant = false;        // A request's bits do not depend on the rest of the batch.
 };
 
 // Calls `visit(key, field)` for each key of a profile's [contract] table.
@@ -70,6 +71,7 @@ void ForEachClause(C& contract, Visit&& visit) {
   visit("empty_lse", contract.empty_lse);
   visit("empty_rows_nan", contract.empty_rows_nan);
   visit("reads_page_tail", contract.reads_page_tail);
+  visit("ignores_unused_scales", contract.ignores_unused_scales);
   visit("repeatable", contract.repeatable);
   visit("batch_invariant", contract.batch_invariant);
 }

@@ -1,0 +1,96 @@
+// A scenario describes one generated attention call. Its dimensions are independent, so a family
+// of trials fixes a few of them and the rest are drawn at random.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "emulator/case/case.h"
+#include "support/random.h"
+
+namespace lastbit::suite {
+
+enum class Scores {
+  kRandom,  // From queries that are random in every dimension; `score_range` is their deviation.
+  // The rest are written into a few rope dimensions, and span `score_range`.
+  kUniform,
+  kRising,
+  kFalling,
+  kTied,         // Three levels.
+  kStrongFirst,  // One key, that far above all the others.
+  kStrongMiddle,
+  kStrongLast,
+};
+
+enum class Values {
+  kWitness,     // Each key lights one channel, so that nothing cancels and no key can hide.
+  kDense,       // Random, in blocks of unlike size.
+  kLevel,       // Nearly one number a channel, which isolates errors that scale a whole row.
+  kCancelling,  // The second half of the keys undoes the first.
+};
+
+enum class Sinks {
+  kNone,
+  kNearLse,
+  kExtreme,  // Infinite, far below and far above, among ones near the LSE.
+};
+
+// What lies in the slots that no row refers to.
+enum class Unused {
+  kNan,    // And infinities, where the format has them.
+  kDecoy,  // Finite keys that would take much of the weight.
+};
+
+// Where a top-k list has no key.
+enum class Holes { kAtEnd, kAnywhere, kLeading, kPastLength, kPastCache };
+
+enum class QueryLayout { kPacked, kPaddedHeads, kHeadMajor, kSliced };
+
+struct Types {
+  Format query = kBf16;
+  std::string cache = "bf16";  // A format's name, "fp8_ds_mla" or "mxfp4".
+};
+
+struct Scenario {
+  uint64_t seed = 0;
+  bool expanded = false;  // The op `attention` rather than `mla_attention`.
+  Types types;
+  int heads = 16;
+  int kv_heads = 1;
+  int value_width = 512;
+
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> tokens;  // Repeats if shorter than `lengths`.
+  bool causal = false;
+  size_t kept_requests = 0;  // If not 0, later requests are generated and then left out.
+  int64_t capacity = 0;      // If not 0, shapes are those of requests this long, whatever they are.
+
+  Scores scores = Scores::kRandom;
+  double score_range = 1;
+  double score_offset = 0;
+  double sm_scale = 0.1;
+  Values values = Values::kWitness;
+  double magnitude = 1;  // Of the cached values.
+  Sinks sinks = Sinks::kNone;
+  bool separate_scales = false;  // An fp8 cache has one scale for each half.
+  bool unused_scales = false;    // A 16-bit cache comes with a scale.
+
+  int64_t page_size = 64;
+  bool shared_pages = false;  // Even where memory would allow each request its own.
+  bool top_k = false;
+  Holes holes = Holes::kAtEnd;
+  Unused unused = Unused::kNan;
+  QueryLayout query_layout = QueryLayout::kPacked;
+  bool interleaved_layers = false;
+  int64_t page_boundary = 0;  // If not 0, the pages' true ids lie on both sides of this one.
+
+  int64_t Tokens(size_t request) const {
+    return tokens.empty() ? 1 : tokens[request % tokens.size()];
+  }
+  int64_t Longest() const;
+};
+
+// The inputs of the call. They are the same on every machine.
+Case BuildCase(const Scenario& scenario);
+
+}  // namespace lastbit::suite
