@@ -1,6 +1,6 @@
 """Times MLA decode kernels side by side, through the C interface. Needs PyTorch and a GPU.
 
-    python kernels/bench/decode_speed.py build/kernels/liblastbit_cuda.so --peers libother.so
+    python benchmarks/decode_speed.py build/kernels/cuda/liblastbit_cuda.so --peers libother.so
 
 Peers run the bf16 path only, and every ratio is the fastest peer's bf16 time over the row's time.
 """
@@ -12,7 +12,7 @@ import statistics
 from pathlib import Path
 
 import torch
-from binding import BoundCall
+from kernel_binding import BoundCall
 
 PATHS = ("bf16", "fp8kv", "fp8", "mxfp4")
 REPEATS = 30
