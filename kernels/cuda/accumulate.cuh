@@ -123,7 +123,7 @@ __device__ inline void AccumulateTiles(const Problem& problem, WorkItem item,
         normalisers[0] = stage.normalisers[lane / 4];
         normalisers[1] = stage.normalisers[lane / 4 + 8];
       }
-      stage.released.ArriveAsWarp();
+      stage.released.Arrive();
       at.Advance();
     } while (start < item.end);
 #pragma unroll

@@ -62,13 +62,10 @@ __device__ inline void GatherKeys(const Problem& problem, KeyPlace place, int fi
   const uint32_t bytes = BytesToCopy<Cache>(source, lane);
   if (lane < kLoadKeys<Cache> / kStep)
     stage.present[first / kStep + lane] = present >> kStep * lane;
-  if constexpr (kBlockScaled<Cache>) {
-    CopyScales(problem, place, first + lane, stage.scales);
-    stage.loaded.AlsoWaitForCopies();
-  }
+  if constexpr (kBlockScaled<Cache>) CopyScales(problem, place, first + lane, stage.scales);
   ZeroKeys<Cache>(stage.keys + KeyOffset<Cache>(first),
                   ~present & kAllLanes >> (kWarpSize - kLoadKeys<Cache>), lane);
-  stage.loaded.ArriveAsWarpExpecting(__popc(present) * kKeyBytes<Cache>);
+  stage.loaded.ArriveExpecting(bytes);
   if (bytes > 0) stage.loaded.CopyBulk(stage.keys + KeyOffset<Cache>(first + lane), source, bytes);
 }
 
@@ -95,8 +92,8 @@ __device__ inline void CopyStretch(const Problem& problem, KeyPlace place, int f
   if constexpr (kBlockScaled<Cache>) {
     stage.scales.starts[first + lane] = scales_start + lane * kMxScalesPerKey;
   }
-  stage.loaded.ArriveAsWarpExpecting(kKeys * kKeyBytes<Cache> + kScaleBytes);
-  if (!Elected()) return;
+  if (!Elected()) return stage.loaded.Arrive();
+  stage.loaded.ArriveExpecting(kKeys * kKeyBytes<Cache> + kScaleBytes);
   const uint8_t* source = RowAt(problem.cache, place.page, place.offset);
   uint8_t* keys = stage.keys + KeyOffset<Cache>(first);
 #pragma unroll
@@ -140,6 +137,7 @@ __device__ inline void LoadTiles(const Problem& problem, WorkItem item, Pipeline
       } else {
         GatherKeys(problem, PlaceKey(problem, entry, position + lane), first, lane, stage);
       }
+      if constexpr (kBlockScaled<Cache>) stage.loaded.ArriveAfterCopies();
       at.Advance();
     } while (start < item.end);
     item = next;

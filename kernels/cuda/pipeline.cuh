@@ -59,10 +59,11 @@ union Patch {
 template <class Cache>
 struct alignas(128) Stage {
   __device__ void Init() {
-    loaded.Init(Cache::kLoadWarps);
-    scored.Init(kTileSteps);
-    weighed.Init(kWeighWarps);
-    released.Init(kValueWarps);
+    // Every thread arrives for itself, and with block scales for its copies of them too.
+    loaded.Init(Cache::kLoadWarps * kWarpSize * (kBlockScaled<Cache> ? 2 : 1));
+    scored.Init(kTileSteps * kWarpSize);
+    weighed.Init(kWeighWarps * kWarpSize);
+    released.Init(kValueWarps * kWarpSize);
     FenceBulkCopies();
   }
 

@@ -147,22 +147,15 @@ class Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals)
                  : "memory");
   }
-  // One arrival for the whole warp, after all its lanes' earlier accesses.
-  __device__ void ArriveAsWarp() {
-    __syncwarp();
-    if (!Elected()) return;
+  __device__ void Arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
-  // The same, and the phase also waits for `bytes` of bulk copies.
-  __device__ void ArriveAsWarpExpecting(uint32_t bytes) {
-    __syncwarp();
-    if (Elected()) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   :
-                   : "r"(SharedAddress(this)), "r"(bytes)
-                   : "memory");
-    }
-    __syncwarp();
+  // Arrives, and makes the phase wait for `bytes` more of bulk copies.
+  __device__ void ArriveExpecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 :
+                 : "r"(SharedAddress(this)), "r"(bytes)
+                 : "memory");
   }
   // Starts a bulk copy that counts towards this phase. Everything is a multiple of 16 bytes.
   __device__ void CopyBulk(void* to, const void* from, uint32_t bytes) {
@@ -172,9 +165,10 @@ class Barrier {
         : "r"(SharedAddress(to)), "l"(from), "r"(bytes), "r"(SharedAddress(this))
         : "memory");
   }
-  // Makes this phase wait for the copies that this thread has started with CopyAsync4.
-  __device__ void AlsoWaitForCopies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
+  // Arrives once the copies that this thread has started with CopyAsync4 are complete.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this))
+                 : "memory");
   }
   __device__ void Wait(uint32_t parity) {
     uint32_t done;

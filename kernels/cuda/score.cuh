@@ -179,7 +179,7 @@ __device__ inline void ScoreTiles(const Problem& problem, WorkItem item, Pipelin
         Stage<Cache>& stage = pipeline.stages[at.stage];
         stage.loaded.Wait(at.lap);
         scorer.Score(pipeline.queries, stage);
-        stage.scored.ArriveAsWarp();
+        stage.scored.Arrive();
       }
       at.Advance();
       start += kTile;

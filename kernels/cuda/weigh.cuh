@@ -75,7 +75,7 @@ __device__ inline void WeighTiles(const Problem& problem, WorkItem item, Pipelin
         const Normaliser normaliser = Normalise(softmax.peak, RowSum(softmax.sum));
         if (lane % 4 == 0) stage.normalisers[row] = normaliser;
       }
-      stage.weighed.ArriveAsWarp();
+      stage.weighed.Arrive();
       at.Advance();
     } while (start < item.end);
     item = next;
