@@ -87,7 +87,9 @@ def main() -> None:
 
     times: dict[tuple[Path, str], list[float]] = {}
     for shape, path in itertools.product(shapes, dict.fromkeys(["bf16", *options.paths])):
-        tensors, attributes = make_inputs(path, shape[0], shape[1], options.heads, options.page_size)
+        tensors, attributes = make_inputs(
+            path, shape[0], shape[1], options.heads, options.page_size
+        )
         attributes["batch_invariant"] = options.batch_invariant
         for library in (options.peers if path == "bf16" else []) + options.libraries:
             call = BoundCall(ctypes.CDLL(library.resolve()), tensors, attributes)
