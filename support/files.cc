@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "support/descriptor.h"
 #include "support/error.h"
 
 namespace lastbit {
@@ -22,20 +23,6 @@ namespace fs = std::filesystem;
   const std::string reason = std::generic_category().message(errno);
   Refuse("cannot {} {}: {}", action, path, reason);
 }
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-  int Number() const { return number_; }
-
- private:
-  int number_;
-};
 
 // Holds back Ctrl-C and its kin, so that they cannot strand a temporary file.
 class DeferredSignals {

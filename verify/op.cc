@@ -37,13 +37,17 @@ void WeighEvidence(const Case& source, const Profile& profile, CaseResult& resul
 
 }  // namespace
 
+std::vector<std::string> OpNames() {
+  std::vector<std::string> names;
+  for (const OpEntry& entry : kOps) names.emplace_back(entry.name);
+  return names;
+}
+
 const Op& OpNamed(std::string_view name) {
-  std::vector<std::string> known;
   for (const OpEntry& entry : kOps) {
     if (entry.name == name) return entry.get();
-    known.emplace_back(entry.name);
   }
-  throw InputError(UnknownName("op", name, known));
+  throw InputError(UnknownName("op", name, OpNames()));
 }
 
 CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,

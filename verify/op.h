@@ -12,6 +12,7 @@
 
 namespace lastbit {
 
+class Dialects;
 struct Profile;
 
 // Every method throws InputError for a case that it cannot use.
@@ -35,8 +36,12 @@ class Op {
                                    SuiteSize /*size*/, uint64_t /*seed*/) const {
     return {};
   }
+
+  // How a live kernel is called; null if the op can be verified from files only.
+  virtual const Dialects* LiveDialects() const { return nullptr; }
 };
 
+std::vector<std::string> OpNames();
 const Op& OpNamed(std::string_view name);
 
 // Judges a case with its op. Bad input gives the verdict `error`, and does not throw.

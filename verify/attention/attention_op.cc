@@ -3,6 +3,7 @@
 #include "emulator/attention/replay.h"
 #include "verify/attention/budget_verdict.h"
 #include "verify/attention/exact_verdict.h"
+#include "verify/attention/live/dialects.h"
 #include "verify/attention/suite/suite.h"
 #include "verify/profile/profile.h"
 
@@ -36,6 +37,8 @@ std::string DescribeRequests(const AttentionProblem& problem) {
 
 class Attention : public Op {
  public:
+  const Dialects* LiveDialects() const override { return &AttentionDialects(); }
+
   std::vector<Detail> Describe(const Case& source, const Profile& profile) const override {
     const AttentionProblem problem = ResolveAttention(source, profile.contract.conventions);
     size_t splits = 0;

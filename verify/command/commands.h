@@ -4,9 +4,23 @@
 #include <string>
 #include <vector>
 
+#include "verify/live/open_kernel.h"
+#include "verify/live/trial.h"
 #include "verify/tier.h"
 
 namespace lastbit {
+
+// The flags of `verify --kernel`.
+struct LiveOptions {
+  std::string kernel;
+  KernelOptions flags;
+  SuiteSize suite = SuiteSize::kQuick;
+  uint64_t seed = 0;
+  std::vector<std::string> only;
+  std::string shard;
+  bool list = false;
+  std::string failures = "lastbit-failures";
+};
 
 struct VerifyOptions {
   std::vector<std::string> cases;  // Files or folders.
@@ -14,6 +28,7 @@ struct VerifyOptions {
   Tier tier = Tier::kTight;
   std::string json;
   int threads = 1;
+  LiveOptions live;
 };
 
 struct EmulateOptions {

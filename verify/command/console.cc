@@ -25,6 +25,8 @@ void PrintError(std::string_view message) {
   Write(Text("lastbit: {}\n", Printable(message)), stderr);
 }
 
+void Relay(std::string_view text) { Write(text, stderr); }
+
 ProgressBar::ProgressBar(int64_t items)
     : items_(items), on_terminal_(isatty(STDERR_FILENO) != 0), next_draw_(Clock::now() + 250ms) {}
 

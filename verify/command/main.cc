@@ -8,6 +8,7 @@
 #include "support/parallel.h"
 #include "verify/command/commands.h"
 #include "verify/command/console.h"
+#include "verify/live/library/library.h"
 #include "verify/result.h"
 
 namespace lastbit {
@@ -39,14 +40,63 @@ void AddProfile(CLI::App* command, std::string& profile) {
       ->type_name("NAME|FILE");
 }
 
+void AddKernelFlags(CLI::App* command, KernelOptions& flags, CLI::Option* kernel) {
+  const auto add = [&](const std::string& flag, auto& value, const std::string& type,
+                       const std::string& help) {
+    return command->add_option(flag, value, help)->type_name(type)->needs(kernel)->group("Kernel");
+  };
+  add("--device", flags.device, "cpu|cuda", "Where tensors go (default: cuda if present)")
+      ->check(CLI::IsMember({"cpu", "cuda"}).description(""));
+  add("--dtypes", flags.dtypes, "LIST", "Only these types of queries and caches: bf16,e4m3");
+  add("--heads", flags.heads, "LIST", "Only these head counts: 1-16,128");
+  add("--page-sizes", flags.page_sizes, "LIST", "Only these page sizes");
+  add("--timeout", flags.timeout, "SECONDS", "For a call (default: 60; a first call gets more)")
+      ->check(CLI::PositiveNumber.description(""));
+  add("--python", flags.python, "EXE", "The interpreter (default: lastbit's own, else python3)");
+  const auto set_base = [&flags](const std::string& word) {
+    flags.lse_base = Parse<LseBase>("--lse-base", word);
+  };
+  command->add_option_function<std::string>("--lse-base", set_base, "Of the kernel's LSE")
+      ->type_name("e|2")
+      ->needs(kernel)
+      ->group("Kernel");
+}
+
+void AddLive(CLI::App* command, LiveOptions& live) {
+  CLI::Option* kernel =
+      command
+          ->add_option("--kernel", live.kernel, "libkernel.so, file.py:function or module:function")
+          ->type_name("SPEC")
+          ->group("Kernel");
+  AddKernelFlags(command, live.flags, kernel);
+  for (CLI::Option* option : {
+           AddChoice(command, "--suite", live.suite, "How thorough to be (default: quick)"),
+           command->add_option("--seed", live.seed, "Of the suite's inputs (default: 0)"),
+           command->add_option("--only", live.only, "An id, a prefix or a glob; may be repeated")
+               ->type_name("ID")
+               ->allow_extra_args(false),
+           command->add_option("--shard", live.shard, "Run one of N equal shares")
+               ->type_name("I/N"),
+           command->add_flag("--list", live.list, "Print the ids, and run nothing"),
+           command
+               ->add_option("--failures", live.failures,
+                            "Where to save them (default: lastbit-failures)")
+               ->type_name("FOLDER"),
+       }) {
+    option->needs(kernel)->group("Suite");
+  }
+}
+
 void AddVerify(const Grammar& grammar) {
   auto options = std::make_shared<VerifyOptions>();
-  CLI::App* command = grammar.app.add_subcommand("verify", "Judge a kernel's outputs");
-  command->add_option("CASE", options->cases, "Case files, or folders of them")->required();
+  CLI::App* command =
+      grammar.app.add_subcommand("verify", "Judge recorded outputs, or a live kernel");
+  command->add_option("CASE", options->cases, "Case files, or folders of them");
   AddProfile(command, options->profile);
   AddChoice(command, "--tier", options->tier, "How strictly to judge (default: tight)");
   command->add_option("--json", options->json, "Write a report for programs")->type_name("FILE");
   AddThreads(command, options->threads);
+  AddLive(command, options->live);
   command->callback([grammar, options] { grammar.status = RunVerify(*options); });
 }
 
@@ -93,6 +143,7 @@ void AddProbe(const Grammar& grammar) {
 }
 
 int Run(int argc, char** argv) {
+  if (argc == 2 && std::string_view(argv[1]) == "worker") ServeLibrary();
   CLI::App app("Tells whether a GPU attention kernel is right, and if not, what is wrong.",
                "lastbit");
   app.footer("Exit status: 1 if a case failed; else 2 on any error, or if none passed; else 0.");

@@ -2,6 +2,7 @@
 #include "verify/command/commands.h"
 #include "verify/command/console.h"
 #include "verify/command/inputs.h"
+#include "verify/command/verify_kernel.h"
 #include "verify/op.h"
 #include "verify/report/json_report.h"
 #include "verify/report/text_report.h"
@@ -24,6 +25,7 @@ CaseResult VerifyFile(const std::string& path, const std::optional<Profile>& cho
 }
 
 std::vector<CaseResult> VerifyFiles(const VerifyOptions& options) {
+  if (options.cases.empty()) Refuse("a CASE or --kernel is required: see lastbit verify --help");
   const std::optional<Profile> chosen = ChosenProfile(options.profile);
   const std::vector<std::string> paths = CasePaths(options.cases);
   std::vector<CaseResult> results;
@@ -45,9 +47,13 @@ void WriteReports(const VerifyOptions& options, std::span<const CaseResult> resu
 }  // namespace
 
 int RunVerify(const VerifyOptions& options) {
+  if (options.live.list) {
+    ListTrials(options);
+    return 0;
+  }
   std::vector<CaseResult> results;
   try {
-    results = VerifyFiles(options);
+    results = options.live.kernel.empty() ? VerifyFiles(options) : VerifyKernel(options);
     Print(RunText(results));
   } catch (const InputError& error) {
     // The reports are still written, so that an earlier run's pass cannot stand in for this one.

@@ -25,7 +25,8 @@ struct CallOutcome {
   };
   Status status = Status::kRan;
   std::string message;  // Why, unless it ran.
-  Case completed;       // The call's inputs, with the outputs if it ran.
+  bool timed_out = false;
+  Case completed;  // The call's inputs, with the outputs if it ran.
   // What it did that no output shows: wrote past an output, changed an input, or overwrote the
   // result of an earlier call. Each is a sentence, and fails the case.
   std::vector<std::string> breaches;

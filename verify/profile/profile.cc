@@ -71,6 +71,11 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
     ForEachClause(profile.contract, reader);
     reader.Finish();
   }
+  if (const TomlValue* table = top.Find("supports")) {
+    TomlReader reader(*table);
+    ForEachLimit(profile.supports, reader);
+    reader.Finish();
+  }
   if (const TomlValue* table = top.Find("recipe")) ReadRecipes(*table, profile);
   if (const TomlValue* table = top.Find("indexer")) {
     profile.evidence = {};
@@ -87,6 +92,7 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
   if (version != kVersion) Refuse("{} needs the line 'version = {}'", origin, kVersion);
   try {
     Validate(profile.contract);
+    Normalize(profile.supports);
     if (profile.indexer) Validate(*profile.indexer);
     if (profile.recipe) Validate(*profile.recipe);
     if (profile.fp8_cache_recipe) Validate(*profile.fp8_cache_recipe);

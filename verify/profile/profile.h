@@ -10,6 +10,7 @@
 #include "emulator/indexer/replay.h"
 #include "verify/attention/contract.h"
 #include "verify/profile/evidence.h"
+#include "verify/profile/supports.h"
 
 namespace lastbit {
 
@@ -18,6 +19,7 @@ struct Profile {
   bool built_in = false;
   std::string description;
   Contract contract;
+  Supports supports;
   Evidence evidence;
   std::optional<Recipe> recipe;
   std::optional<IndexerRecipe> indexer;

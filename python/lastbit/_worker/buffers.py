@@ -1,0 +1,91 @@
+"""A call's tensors, in the memory that the kernel works on."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+_ARENA_DESCRIPTOR = 4
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+POISON = 0xFF
+
+_TORCH_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+}
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, _TORCH_NAMES[name])
+    return dtype
+
+
+def map_arena(size: int) -> mmap.mmap:
+    return mmap.mmap(_ARENA_DESCRIPTOR, size)
+
+
+def _unbacked(size: int) -> torch.Tensor:
+    """Private memory, in which only pages that are written take up room."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    try:
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    except OSError:
+        pass  # The system has no huge pages.
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class Buffer:
+    """One allocation, with the tensor that lies between its guards."""
+
+    def __init__(self, layout: Mapping[str, Any], arena: mmap.mmap, device: str) -> None:
+        self.layout = layout
+        self._arena = arena
+        self._in_arena = device == "cpu" and not layout["sparse"]
+        if self._in_arena:
+            self._bytes = self._shared(layout["pieces"][0][1], layout["size"])
+        elif device == "cpu":
+            self._bytes = _unbacked(layout["size"])
+        else:
+            self._bytes = torch.full((layout["size"],), POISON, dtype=torch.uint8, device=device)
+        self.tensor = self.view(layout["dtype"])
+
+    def view(self, dtype: str) -> torch.Tensor:
+        elements = self._bytes.view(dtype_named(dtype))
+        origin = self.layout["origin"] // elements.element_size()
+        return elements.as_strided(self.layout["shape"], self.layout["strides"], origin)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self._bytes.data_ptr() < self._bytes.numel()
+
+    def upload(self) -> None:
+        for own, shared in self._pieces():
+            own.copy_(shared)
+        if self._in_arena:
+            self._bytes[:0].zero_()  # Counts as an in-place change, which a kernel may watch for.
+
+    def download(self) -> None:
+        for own, shared in self._pieces():
+            shared.copy_(own)
+
+    def _shared(self, start: int, length: int) -> torch.Tensor:
+        return torch.frombuffer(self._arena, dtype=torch.uint8, offset=start, count=length)
+
+    def _pieces(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        if not self._in_arena:
+            for at, start, length in self.layout["pieces"]:
+                yield self._bytes[at : at + length], self._shared(start, length)

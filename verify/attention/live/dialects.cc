@@ -1,0 +1,159 @@
+#include "verify/attention/live/dialects.h"
+
+#include "emulator/attention/resolve.h"
+#include "verify/profile/profile.h"
+
+namespace lastbit {
+namespace {
+
+constexpr int kUsualKeyWidth = 576;
+constexpr int kUsualValueWidth = 512;
+
+bool TakesWholeOrHalves(const Abilities& path, std::string_view whole, std::string_view first,
+                        std::string_view second) {
+  return path.Takes(whole) || (path.Takes(first) && path.Takes(second));
+}
+
+void RequireAmong(int64_t number, const std::vector<int64_t>& taken, std::string_view what) {
+  if (taken.empty() || std::binary_search(taken.begin(), taken.end(), number)) return;
+  throw Inexpressible(Text("the kernel does not take this {}", what));
+}
+
+void RequireExpressible(const Case& source, const AttentionProblem& problem,
+                        const Abilities& path) {
+  if (problem.Rows() == 0) throw Inexpressible("the case has no query tokens");
+  RequireAmong(problem.heads, path.heads, "number of heads");
+  if (!problem.sinks.empty() && !path.Takes("sinks")) {
+    throw Inexpressible("the kernel has no parameter 'sinks'");
+  }
+  if (source.OpName() == "attention") return;
+  RequireAmong(PagedCache(source).shape[1], path.page_sizes, "page size");
+  const bool usual = problem.qk_width == kUsualKeyWidth && problem.value_width == kUsualValueWidth;
+  if (!usual && !path.Takes("v_head_dim")) {
+    throw Inexpressible("the kernel has no parameter 'v_head_dim', so widths must be 576 and 512");
+  }
+}
+
+// The results and splits of whichever kernel the case came from are dropped.
+Case InputsOf(Case source, const Abilities& path, const Conventions& conventions) {
+  for (const char* name : {"out", "lse", "kv_split_indptr", "kv_split_starts"}) {
+    source.tensors.erase(name);
+  }
+  if (!path.Takes("num_kv_splits")) source.metadata.erase("num_kv_splits");
+  source.metadata["lse_base"] = Name(conventions.lse_base);
+  source.metadata["lse_sink"] = Name(conventions.lse_sink);
+  return source;
+}
+
+Placement PlacementFor(const Case& source, const Abilities& path) {
+  Placement placement = ReadPlacement(source);
+  if (!path.strides) placement.query = placement.cache = std::nullopt;
+  if (placement.page_ids.empty()) return placement;
+  if (source.OpName() == "attention") Refuse("the op 'attention' has no pages, so no 'page_ids'");
+  if (std::ssize(placement.page_ids) != PagedCache(source).shape[0]) {
+    Refuse("tensor 'page_ids' has {}, but the case stores {}",
+           Count(std::ssize(placement.page_ids), "id"), Count(PagedCache(source).shape[0], "page"));
+  }
+  return placement;
+}
+
+Argument Output(std::string name, DType dtype, const Shape& shape) {
+  return {std::move(name), {dtype, shape, ContiguousStrides(shape), nullptr, nullptr}};
+}
+
+class Attention final : public Dialects {
+ public:
+  Vocabulary Words(std::string_view op) const override {
+    Vocabulary words = {
+        {"q", "q_nope", "q_pe", "q_scale", "kv_scale", "qo_indptr", "kv_indptr", "sinks"},
+        {"sm_scale", "causal", "v_head_dim", "lse_base", "lse_sink", "num_kv_splits"},
+        {"out", "lse"}};
+    if (op == "attention") {
+      words.inputs.insert(words.inputs.end(), {"k", "v", "k_scale", "v_scale"});
+      return words;
+    }
+    words.inputs.insert(words.inputs.end(), {"kv_cache", "ckv_cache", "kpe_cache", "ckv_scale",
+                                             "kpe_scale", "block_table", "seq_lens", "kv_indices",
+                                             "kv_last_page_len", "topk_indices", "topk_length"});
+    words.attributes.emplace_back("kv_format");
+    return words;
+  }
+
+  std::string Missing(const Abilities& path) const override {
+    if (!TakesWholeOrHalves(path, "q", "q_nope", "q_pe")) return "'q', or 'q_nope' and 'q_pe'";
+    if (path.op == "attention") {
+      for (const char* name : {"k", "v", "kv_indptr"}) {
+        if (!path.Takes(name)) return Text("'{}'", name);
+      }
+    } else if (!TakesWholeOrHalves(path, "kv_cache", "ckv_cache", "kpe_cache")) {
+      return "'kv_cache', or 'ckv_cache' and 'kpe_cache'";
+    } else if (!TakesPages(path) && !path.Takes("topk_indices")) {
+      return "'block_table' and 'seq_lens'; or 'kv_indptr', 'kv_indices' and either "
+             "'kv_last_page_len' or 'seq_lens'; or 'topk_indices'";
+    }
+    return path.Takes("sm_scale") ? "" : "'sm_scale'";
+  }
+
+  void InferTypes(Abilities& path) const override {
+    if (TakesWholeOrHalves(path, "kv_scale", "ckv_scale", "kpe_scale") ||
+        TakesWholeOrHalves(path, "kv_scale", "k_scale", "v_scale")) {
+      path.kv_formats.emplace_back(kE4m3.name);
+      if (path.Takes("q_scale")) path.dtypes.emplace_back(kE4m3.name);
+    }
+    if (path.Takes("kv_format") && path.Takes("kv_cache")) {
+      path.kv_formats.emplace_back("fp8_ds_mla");
+      if (path.Takes("kv_scale")) path.kv_formats.emplace_back("mxfp4");
+    }
+  }
+
+  bool NeedsTranslation(const Case& source, const Abilities& path) const override {
+    return path.op == "mla_attention" && source.Find("topk_indices") == nullptr &&
+           !TakesPages(path);
+  }
+
+  Call LayOut(const Case& source, const Abilities& path, const Profile& profile,
+              CallMode mode) const override {
+    const Conventions& conventions = profile.contract.conventions;
+    Call call;
+    call.recorded = InputsOf(source, path, conventions);
+    AttentionProblem problem = ResolveAttention(call.recorded, conventions);
+    RequireExpressible(source, problem, path);
+    if (NeedsTranslation(source, path)) {
+      call.recorded = WithTopKLists(call.recorded, problem);
+      problem = ResolveAttention(call.recorded, conventions);
+    }
+    const Placement placement = PlacementFor(source, path);
+    WritePlacement(placement, call.recorded);
+    LayOutOperands(problem, placement, path, call);
+    LayOutIndices(problem, placement, path, mode, call);
+    if (!problem.sinks.empty()) {
+      call.inputs.push_back({"sinks", TensorOfValues(kFp32, {problem.heads}, problem.sinks)});
+    }
+
+    call.attributes["sm_scale"] = problem.sm_scale;
+    call.attributes["causal"] = problem.causal;
+    call.attributes["v_head_dim"] = int64_t{problem.value_width};
+    call.attributes["lse_base"] = std::string(Name(problem.lse_base));
+    call.attributes["lse_sink"] = std::string(Name(problem.lse_sink));
+    if (problem.num_kv_splits) call.attributes["num_kv_splits"] = *problem.num_kv_splits;
+
+    call.outputs = {Output("out", DTypeOf(problem.out_format),
+                           {problem.tokens, problem.heads, problem.value_width}),
+                    Output("lse", DType::kF32, {problem.tokens, problem.heads})};
+    if (problem.query_format.Bits() == 8) call.outputs[0].other_dtype = DType::kF16;
+    return call;
+  }
+};
+
+}  // namespace
+
+const Tensor& PagedCache(const Case& source) {
+  return source.Require(source.Find("kv_cache") != nullptr ? "kv_cache" : "ckv_cache");
+}
+
+const Dialects& AttentionDialects() {
+  static const Attention kDialects;
+  return kDialects;
+}
+
+}  // namespace lastbit

@@ -1,0 +1,13 @@
+// The one-line commands that repeat a live failure.
+#pragma once
+
+#include <span>
+
+#include "verify/command/commands.h"
+
+namespace lastbit {
+
+std::string RerunFiles(const VerifyOptions& options, std::span<const std::string> files);
+std::string RerunTrial(const VerifyOptions& options, const std::string& id);
+
+}  // namespace lastbit

@@ -1,0 +1,137 @@
+#include "verify/live/worker.h"
+
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "support/files.h"
+#include "verify/live/python_worker.h"
+
+namespace lastbit {
+namespace {
+
+// A call that may compile gets this many times the time-out.
+constexpr double kFirstCallFactor = 10;
+constexpr double kShortestLoadTime = 60;
+constexpr double kExitTime = 30;
+
+// Installs the worker's modules from the channel, so that the interpreter needs no lastbit.
+constexpr std::string_view kBootstrap = R"(# lastbit worker
+import sys, types
+channel = open(3, "rb", closefd=False)
+sys.modules["_lastbit"] = types.ModuleType("_lastbit")
+for header in iter(channel.readline, b"\n"):
+    name, size = header.decode().split()
+    module = sys.modules["_lastbit." + name] = types.ModuleType("_lastbit." + name)
+    module.__package__ = "_lastbit"
+    exec(compile(channel.read(int(size)), "<lastbit>/" + name, "exec"), vars(module))
+module.serve(channel)
+)";
+
+bool IsPython(const std::string& spec) {
+  return spec.find(':') != std::string::npos && !Exists(spec);
+}
+
+std::string Interpreter(const KernelOptions& options) {
+  if (!options.python.empty()) return options.python;
+  const char* installed = std::getenv("LASTBIT_PYTHON");
+  return installed != nullptr && *installed != '\0' ? installed : "python3";
+}
+
+std::string PythonPreamble() {
+  std::string text;
+  for (const auto& [name, source] : PythonWorkerModules()) {
+    text += Text("{} {}\n{}", name, source.size(), source);
+  }
+  return text + '\n';
+}
+
+// What a kernel is usually compiled for: types, head counts, page sizes and widths.
+std::string KindOf(const CallRequest& request) {
+  std::string kind = std::to_string(request.capability);
+  for (const Buffer& buffer : request.buffers) {
+    kind += Text(" {} {}", buffer.name, Name(buffer.dtype));
+    if (buffer.shape.size() == 3) kind += ShapeText(std::span(buffer.shape).subspan(1));
+  }
+  return kind;
+}
+
+}  // namespace
+
+Worker::Worker(const std::string& spec, KernelOptions options)
+    : load_{spec, options.device}, options_(std::move(options)) {
+  if (IsPython(spec)) {
+    command_ = {Interpreter(options_), "-u", "-c", std::string(kBootstrap)};
+    preamble_ = PythonPreamble();
+  } else if (spec.ends_with(".py") || (!Exists(spec) && spec.find(".so") == std::string::npos)) {
+    Refuse("name it as path/libkernel.so, file.py:function or package.module:function");
+  } else {
+    command_ = {options_.command, "worker"};
+  }
+  loaded_ = Load();
+  if (loaded_.status != Reply::Status::kOk) throw InputError(loaded_.message);
+}
+
+Reply Worker::Load() {
+  std::string request = Encode(load_);
+  if (!process_ || !process_->Alive()) {
+    process_ = std::make_unique<WorkerProcess>(command_, arena_.File(), options_.echo);
+    request.insert(0, preamble_);
+  }
+  for (auto& [kind, warm] : warm_) warm = false;
+  const double seconds = std::max(kFirstCallFactor * options_.timeout, kShortestLoadTime);
+  Reply late;
+  late.status = Reply::Status::kFailed;
+  late.message = Text("loading it timed out after {:g} s", seconds);
+  Reply reply = process_->Exchange(request, seconds).value_or(late);
+  is_loaded_ = true;
+  Settle(reply);
+  return reply;
+}
+
+void Worker::Settle(Reply& reply) {
+  if (reply.status == Reply::Status::kOk || reply.status == Reply::Status::kSkipped) return;
+  is_loaded_ = false;
+  if (reply.status != Reply::Status::kEnded) {
+    if (process_->Alive()) process_->Exchange("", kExitTime);
+    return;
+  }
+  // The system ends a process with SIGKILL when memory runs out.
+  const bool killed = WIFSIGNALED(reply.wait_status) && WTERMSIG(reply.wait_status) == SIGKILL;
+  reply.status = killed ? Reply::Status::kNoMemory : Reply::Status::kFailed;
+  reply.message = Text("the kernel's process {}", DescribeEnd(reply.wait_status));
+  const std::string output = process_->LastOutput();
+  if (!output.empty()) reply.message += '\n' + output;
+}
+
+std::optional<Reply> Worker::Call(const CallRequest& request) {
+  if (!is_loaded_) {
+    Reply reply = Load();
+    if (reply.status != Reply::Status::kOk) {
+      reply.status = Reply::Status::kFailed;
+      reply.message = "the kernel could not be loaded again: " + reply.message;
+      return reply;
+    }
+  }
+  // A new process may have to compile again, but we know by then how long that takes. A kernel that
+  // has hung before loses the benefit of the doubt, or its run might never end.
+  const auto [entry, is_new] = warm_.try_emplace(KindOf(request), false);
+  const bool warm = std::exchange(entry->second, true);
+  allowance_ = is_new && !has_hung_ ? kFirstCallFactor * options_.timeout
+                                    : options_.timeout + (warm ? 0 : 2 * slowest_first_call_);
+
+  const auto start = std::chrono::steady_clock::now();
+  std::optional<Reply> reply = process_->Exchange(Encode(request), allowance_);
+  if (!reply) {
+    is_loaded_ = false;
+    has_hung_ = true;
+    return std::nullopt;
+  }
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  if (is_new) slowest_first_call_ = std::max(slowest_first_call_, took.count());
+  Settle(*reply);
+  return reply;
+}
+
+}  // namespace lastbit
