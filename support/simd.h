@@ -43,6 +43,17 @@ void Vectorized(const Body& body) {
   body();
 }
 
+// std::max and std::min return references, which keeps a loop from vectorising. These give
+// `b` if either is NaN.
+template <typename T>
+T Larger(T a, T b) {
+  return a > b ? a : b;
+}
+template <typename T>
+T Smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
 // Starts arrays on a cache line: a vector load that straddles two costs double.
 template <typename T>
 struct LineAllocator {

@@ -1,7 +1,6 @@
 #include "verify/result.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace lastbit {
 
@@ -17,11 +16,6 @@ Verdict RunVerdict(std::span<const CaseResult> results) {
 int ExitStatus(Verdict run_verdict) {
   if (run_verdict == Verdict::kPass) return 0;
   return run_verdict == Verdict::kFail ? 1 : 2;
-}
-
-double Ratio(double error, double allowance) {
-  if (!std::isfinite(error)) return INFINITY;
-  return error == 0 ? 0 : std::fabs(error) / allowance;
 }
 
 }  // namespace lastbit

@@ -1,6 +1,7 @@
 // What verifying one case finds, in terms that every op and every report share.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -51,6 +52,9 @@ Verdict RunVerdict(std::span<const CaseResult> results);
 int ExitStatus(Verdict run_verdict);
 
 // error / allowance. It is 0 for no error, and infinite for one that is not finite.
-double Ratio(double error, double allowance);
+inline double Ratio(double error, double allowance) {
+  if (!std::isfinite(error)) return INFINITY;
+  return error == 0 ? 0 : std::fabs(error) / allowance;
+}
 
 }  // namespace lastbit

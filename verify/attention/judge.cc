@@ -28,8 +28,8 @@ class TileJudge {
         outputs_(outputs),
         standard_(standard),
         budget_(problem, tile, standard.contract, standard.form, standard.tier, threads),
-        errors_(static_cast<size_t>(problem.value_width) * kTileRows),
-        allowances_(errors_.size()) {}
+        elements_(budget_.Elements()),
+        errors_(elements_.size()) {}
 
   // The judgement's own row ratios are left empty.
   Judgement Run(std::vector<float>& row_ratios) {
@@ -47,15 +47,17 @@ class TileJudge {
   }
 
  private:
-  void Record(Check check, int lane, int channel, double kernel, double reference, double allowance,
-              const Terms& terms) {
+  // Returns whether this is the worst of its kind so far.
+  bool Record(Check check, int lane, int channel, double kernel, double reference,
+              double allowance) {
     const double ratio = kernel == reference ? 0 : Ratio(kernel - reference, allowance);
     Tally& tally = judgement_[check];
     tally.failed += ratio > 1 ? 1 : 0;
     ratios_[lane] = std::max(ratios_[lane], ratio);
-    if (ratio <= tally.worst.ratio) return;
+    if (ratio <= tally.worst.ratio) return false;
     tally.worst = {ratio,  tile_.rows[lane], channel,   budget_.IsEmpty(lane),
-                   kernel, reference,        allowance, terms};
+                   kernel, reference,        allowance, {}};
+    return true;
   }
 
   void CheckOutputs(int lane) {
@@ -64,22 +66,22 @@ class TileJudge {
     const bool excuses_nan = budget_.IsEmpty(lane) && standard_.contract.empty_rows_nan;
     bool excused = false;
     for (int channel = 0; channel < problem_.value_width; ++channel) {
+      const size_t i = lane * out.size() + channel;
+      const double reference = elements_[i].reference;
+      const double allowance = elements_[i].allowance;
+      errors_[i] = out[channel] - reference;
+      live_[lane] |= reference != 0;
+      sees_zeros_[lane] |= std::fabs(reference) > allowance;
       if (excuses_nan && std::isnan(out[channel])) {
         excused = true;
         continue;
       }
-      const size_t i = TileBudget::Index(lane, channel);
-      const double reference = budget_.Reference(lane, channel);
-      allowances_[i] = budget_.Allowance(lane, channel);
-      const double allowance = allowances_[i].Total();
-      errors_[i] = out[channel] - reference;
-      live_[lane] = live_[lane] || reference != 0;
-      sees_zeros_[lane] = sees_zeros_[lane] || std::fabs(reference) > allowance;
       // Infinity is the right rounding of a result beyond the output's range.
       const bool overflows = std::isinf(out[channel]) && out[channel] * reference > 0 &&
                              std::fabs(reference) > problem_.out_format.Max();
-      if (overflows) continue;
-      Record(Check::kOutput, lane, channel, out[channel], reference, allowance, allowances_[i]);
+      if (!overflows && Record(Check::kOutput, lane, channel, out[channel], reference, allowance)) {
+        judgement_[Check::kOutput].worst.terms = budget_.Allowance(lane, channel);
+      }
     }
     judgement_.nan_empty_rows += excused ? 1 : 0;
   }
@@ -94,16 +96,17 @@ class TileJudge {
         if (ValueOf(mark) == kernel) reference = kernel;
       }
     }
-    Record(Check::kLse, lane, 0, kernel, reference, terms.Total(), terms);
+    if (Record(Check::kLse, lane, 0, kernel, reference, terms.Total())) {
+      judgement_[Check::kLse].worst.terms = terms;
+    }
   }
 
   void CheckRows() {
-    const PerLane<RowTests> tests = TestRows(budget_, errors_, allowances_);
+    const PerLane<RowTests> tests = TestRows(budget_, errors_, elements_);
     for (int lane = 0; lane < tile_.size; ++lane) {
       const auto& [size, bias] = tests[lane];
-      Record(Check::kRowSize, lane, 0, size.error, 0, size.allowance, {});
-      Record(Check::kRowBias, lane, 0, bias.reference + bias.error, bias.reference, bias.allowance,
-             {});
+      Record(Check::kRowSize, lane, 0, size.error, 0, size.allowance);
+      Record(Check::kRowBias, lane, 0, bias.reference + bias.error, bias.reference, bias.allowance);
       sees_zeros_[lane] = sees_zeros_[lane] || bias.reference > bias.allowance;
     }
   }
@@ -113,8 +116,8 @@ class TileJudge {
   const StoredOutputs& outputs_;
   const Standard& standard_;
   const TileBudget budget_;
+  const std::vector<Element> elements_;
   std::vector<double> errors_;
-  std::vector<Terms> allowances_;
   PerLane<double> ratios_ = {};
   PerLane<bool> live_ = {};
   PerLane<bool> sees_zeros_ = {};

@@ -36,7 +36,7 @@ KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const P
   const AttentionProblem& problem = oracle.Problem();
   const RowTile& tile = oracle.Tile();
   const double key = oracle.LargestKey();
-  const double key_normal = precision.cache_normal + precision.cache_subnormal_lift * key;
+  const double key_normal = precision.key_normal.Given(key);
   for (int lane = 0; lane < tile.size; ++lane) {
     const RowArithmetic& row = arithmetic_[lane] =
         ArithmeticOf(contract, precision, problem, problem.requests[tile.request],

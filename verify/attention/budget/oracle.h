@@ -38,16 +38,6 @@ struct KeyScores {
   const float* flushable;   // The part of that sum that a matrix unit may drop.
 };
 
-// std::max and std::min return references, which keeps a loop from vectorising.
-template <typename T>
-T Larger(T a, T b) {
-  return a > b ? a : b;
-}
-template <typename T>
-T Smaller(T a, T b) {
-  return a < b ? a : b;
-}
-
 class TileOracle {
  public:
   // Computes every score. Operands below `flush_below` are also tallied as ones that a matrix unit

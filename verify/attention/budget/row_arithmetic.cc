@@ -55,10 +55,18 @@ double WorstDot(const Contract& contract, const Format& operands, int width, int
   return worst + runs(kSmallestScaleGroup) * kU32;
 }
 
-double ScaledMinNormal(const RowSource& source) {
-  double normal = 0;
+// Beside an operand of a wider format, the elements are widened to that format first.
+SmallestNormal SmallestNormalOf(const RowSource& source, const Format& partner) {
+  SmallestNormal normal;
   for (const RowPart& part : source.parts) {
-    normal = std::max(normal, part.format.MinNormal() * std::fabs(part.scale.value_or(1)));
+    const double scale = std::fabs(part.scale.value_or(1));
+    if (partner.Bits() > std::max(part.format.Bits(), 8)) {
+      normal.fixed = std::max(normal.fixed, partner.MinNormal() * std::max(scale, 1.0));
+    } else if (part.group_scales) {
+      normal.per_largest = Pow2(part.format.fraction_bits);
+    } else {
+      normal.fixed = std::max(normal.fixed, part.format.MinNormal() * scale);
+    }
   }
   return normal;
 }
@@ -111,18 +119,9 @@ Precision PrecisionOf(const Contract& contract, const AttentionProblem& problem)
     precision.normalized_lost = precision.weight_normal * weights.UnitRoundoff();
   }
   precision.flush_below = flushes(problem.query_format) ? kFp16.MinNormal() : 0;
-  precision.query_normal = ScaledMinNormal(problem.queries);
-  precision.cache_normal = std::max(ScaledMinNormal(problem.keys), ScaledMinNormal(problem.values));
-  const RowPart& cache = problem.keys.parts.front();
-  if (cache.group_scales) {
-    // Beside 16-bit queries the cache is widened, and then only that type's subnormals count.
-    precision.cache_normal = problem.query_format.MinNormal();
-    if (problem.query_format.Bits() == 8) {
-      precision.cache_subnormal_lift = Pow2(cache.format.fraction_bits);
-    }
-  } else if (problem.query_format.Bits() == 16) {
-    precision.cache_normal = std::max(precision.cache_normal, problem.query_format.MinNormal());
-  }
+  precision.query_normal = SmallestNormalOf(problem.queries, problem.query_format).fixed;
+  precision.key_normal = SmallestNormalOf(problem.keys, problem.query_format);
+  precision.value_normal = SmallestNormalOf(problem.values, weights);
   precision.exp_error = contract.exp_ulps * 2 * kU32;
   return precision;
 }

@@ -8,6 +8,14 @@ namespace lastbit {
 
 inline constexpr double kU32 = kFp32.UnitRoundoff();
 
+// The smallest normal operand that a matrix unit sees of a cache, with its scale.
+struct SmallestNormal {
+  double fixed = 0;
+  double per_largest = 0;  // With group scales it is bounded by a multiple of the largest element.
+
+  double Given(double largest) const { return fixed + per_largest * largest; }
+};
+
 // What depends on the contract and the case's types.
 struct Precision {
   Format weights = kFp32;
@@ -17,10 +25,10 @@ struct Precision {
   double normalized_normal = 0;  // The same two as shares of the sum; 0 if never normalised first.
   double normalized_lost = 0;
   double flush_below = 0;   // fp16 operands under this may be dropped; 0 if none are.
-  double query_normal = 0;  // The smallest normal operands, scales included.
-  double cache_normal = 0;
-  double cache_subnormal_lift = 0;  // With group scales, a multiple of the largest key instead.
-  double exp_error = 0;             // Relative, for one exponential.
+  double query_normal = 0;  // The smallest normal query element, with its scale.
+  SmallestNormal key_normal;
+  SmallestNormal value_normal;
+  double exp_error = 0;  // Relative, for one exponential.
 };
 
 Precision PrecisionOf(const Contract& contract, const AttentionProblem& problem);

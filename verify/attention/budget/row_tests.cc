@@ -24,20 +24,20 @@ struct Directions {
 
 // Channels are measured in their own allowances, so that large ones do not drown the rest.
 Directions DirectionsOf(const TileBudget& budget, std::span<const double> errors,
-                        std::span<const Terms> allowances) {
+                        std::span<const Element> elements) {
   const int width = budget.Oracle().Problem().value_width;
   Directions directions{Array<float>(static_cast<size_t>(width) * kDirections)};
-  for (int channel = 0; channel < width; ++channel) {
-    for (int lane = 0; lane < budget.Oracle().Tile().size; ++lane) {
-      const size_t i = TileBudget::Index(lane, channel);
-      const double allowance = allowances[i].Total();
+  for (int lane = 0, i = 0; lane < budget.Oracle().Tile().size; ++lane) {
+    for (int channel = 0; channel < width; ++channel, ++i) {
+      const double allowance = elements[i].allowance;
       if (!std::isfinite(errors[i]) || !std::isfinite(allowance) || allowance == 0) continue;
-      const double reference = budget.Reference(lane, channel);
+      const double reference = elements[i].reference;
+      const double unit = 1 / allowance;
       const double sign = reference == 0 ? 0 : std::copysign(1.0, reference);
       for (const auto& [direction, component] :
-           {std::pair(lane, errors[i] / allowance), std::pair(kTileRows + lane, sign)}) {
-        const auto stored = static_cast<float>(
-            std::clamp(component / allowance, -kLargestComponent, kLargestComponent));
+           {std::pair(lane, errors[i] * unit), std::pair(kTileRows + lane, sign)}) {
+        const auto stored =
+            static_cast<float>(std::clamp(component * unit, -kLargestComponent, kLargestComponent));
         directions.components[static_cast<size_t>(channel) * kDirections + direction] = stored;
         directions.reference[channel < width / 2 ? 0 : 1][direction] += stored * reference;
       }
@@ -121,54 +121,48 @@ enum class Test { kSize, kBias };
 
 ChannelwiseSums SumChannels(const TileBudget& budget, const Directions& directions, Test test,
                             int lane, std::span<const double> errors,
-                            std::span<const Terms> allowances, TieSums& classes) {
+                            std::span<const Element> elements, TieSums& classes) {
   const Format& format = budget.Oracle().Problem().out_format;
-  const ValueSums& values = budget.Sums();
-  const RowFactors& factors = budget.Factors(lane);
-  const double partial = factors.gain * budget.Keys().Arithmetic(lane).partial_roundoff;
+  const int width = budget.Oracle().Problem().value_width;
   const int direction = test == Test::kSize ? lane : kTileRows + lane;
+  // The factor on a whole row also scales its errors; and projections are computed in fp32.
+  const double per_allowance = budget.Factors(lane).common + kEvaluationError;
   ChannelwiseSums sums;
   double squared_length = 0;
   double variance = 0;
-  for (int channel = 0; channel < budget.Oracle().Problem().value_width; ++channel) {
+  for (int channel = 0; channel < width; ++channel) {
     const double component =
         directions.components[static_cast<size_t>(channel) * kDirections + direction];
     if (component == 0) continue;
-    const size_t i = TileBudget::Index(lane, channel);
-    const Terms& terms = allowances[i];
-    const double allowance = terms.Total();
-    const double reference = budget.Reference(lane, channel);
+    const size_t i = static_cast<size_t>(lane) * width + channel;
+    const Element& element = elements[i];
     const double length = std::fabs(component);
 
     // Where partials cancel, the reference does not show which channels' partials tie. The size
     // test does not need to know. The bias test takes the cancelling part at its worst.
-    const double uncancelled = std::fabs(values.mean[i]);
-    const double partial_worst =
-        partial * (test == Test::kSize ? values.split_total[i] : uncancelled);
-    const double partial_spread =
-        partial * (test == Test::kSize ? values.split_spread[i] : uncancelled);
-    const double partial_rest =
-        budget.PartialRemainder(lane, channel) + (partial * values.split_total[i] - partial_worst);
+    const double partial =
+        test == Test::kSize ? element.partial_total : element.partial_uncancelled;
+    const double spread = test == Test::kSize ? element.partial_spread : partial;
+    const double last = std::min(format.HalfUlp(std::fabs(element.reference) + element.allowance),
+                                 element.output_rounding);
+    const double earlier = element.output_rounding - last;
+    const double own_variance =
+        kUniformDeviation * kUniformDeviation * (spread * spread + earlier * earlier + last * last);
     // Subnormal outputs share one grid, so their significands say nothing of ties.
-    const bool subnormal = std::fabs(reference) < format.MinNormal() + allowance;
-    const double outputs = terms[Term::kOutputRounding];
-    const double last = std::min(format.HalfUlp(std::fabs(reference) + allowance), outputs);
-    const double deviation =
-        kUniformDeviation * std::sqrt(partial_spread * partial_spread + last * last +
-                                      (outputs - last) * (outputs - last));
-    const int tie_class = subnormal ? 0 : TieClass(reference, format);
+    const bool subnormal = std::fabs(element.reference) < format.MinNormal();
+    const int tie_class = subnormal ? 0 : TieClass(element.reference, format);
 
     sums.error += component * errors[i];
-    sums.certain += length * (terms[Term::kValueAccumulation] + partial_rest +
-                              (factors.common + kEvaluationError) * allowance);
-    sums.roundings.worst += length * (partial_worst + outputs);
+    sums.certain += length * (element.own_error + (element.partial_total - partial) +
+                              per_allowance * element.allowance);
+    sums.roundings.worst += length * (partial + element.output_rounding);
     if (test == Test::kBias) {
-      classes.Add(tie_class, length * deviation);
+      classes.Add(tie_class, length * std::sqrt(own_variance));
     } else {
-      const double scaled = deviation / allowance;
-      classes.Add(tie_class, scaled * scaled);
-      variance += scaled * scaled;
-      squared_length += (length * allowance) * (length * allowance);
+      const double scaled = own_variance / (element.allowance * element.allowance);
+      classes.Add(tie_class, scaled);
+      variance += scaled;
+      squared_length += (length * element.allowance) * (length * element.allowance);
     }
   }
   const TieSums::Totals totals = classes.Take();
@@ -186,9 +180,9 @@ ChannelwiseSums SumChannels(const TileBudget& budget, const Directions& directio
 }  // namespace
 
 PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> errors,
-                           std::span<const Terms> allowances) {
+                           std::span<const Element> elements) {
   const TileOracle& oracle = budget.Oracle();
-  const Directions directions = DirectionsOf(budget, errors, allowances);
+  const Directions directions = DirectionsOf(budget, errors, elements);
   Array<float> bias_sizes(oracle.Tile().length * kTileRows);
   std::vector<KeywiseSums> chunks(ChunkCount(oracle.Tile()));
   ForEachChunk(oracle, [&](int64_t chunk, int64_t begin, int64_t end) {
@@ -214,7 +208,7 @@ PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> err
                                                   ? kUniformDeviation * u * bias_spread[lane]
                                                   : INFINITY};
       const ChannelwiseSums channels =
-          SumChannels(budget, directions, test, lane, errors, allowances, classes);
+          SumChannels(budget, directions, test, lane, errors, elements, classes);
       const double low = directions.reference[0][direction];
       const double high = directions.reference[1][direction];
       const double scaling = factors.gain * factors.sum_error + factors.sink_error + factors.common;

@@ -18,9 +18,9 @@ struct RowTests {
   Projection bias;  // Along the signs of the reference: is the row too large or too small?
 };
 
-// `errors` is the output less the reference, and `allowances` each element's allowance, both
-// [channel][kTileRows]. Errors that are not finite are left to the test of each element.
+// `errors` is the output less the reference, laid out like `elements`. Errors that are not finite
+// are left to the test of each element.
 PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> errors,
-                           std::span<const Terms> allowances);
+                           std::span<const Element> elements);
 
 }  // namespace lastbit

@@ -3,7 +3,6 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 namespace lastbit {
 namespace {
@@ -18,22 +17,6 @@ double LseUnit(const AttentionProblem& problem) {
 }
 
 }  // namespace
-
-double Terms::Total() const {
-  const double total = std::accumulate(values.begin(), values.end(), 0.0);
-  return std::isnan(total) ? INFINITY : total * (1 + kEvaluationError);
-}
-
-Term Terms::Dominant() const {
-  return static_cast<Term>(std::max_element(values.begin(), values.end()) - values.begin());
-}
-
-// A deviation that overflowed is NaN, which fmin passes over.
-double Reach(const Scatter& a, const Scatter& b) {
-  const auto alone = [](const Scatter& x) { return std::fmin(x.worst, kDeviations * x.deviation); };
-  const double together = std::sqrt(a.deviation * a.deviation + b.deviation * b.deviation);
-  return std::fmin(alone(a) + alone(b), kDeviations * together);
-}
 
 TileBudget::TileBudget(const AttentionProblem& problem, const RowTile& tile,
                        const Contract& contract, Dequantization form, Tier tier, int threads)
@@ -85,6 +68,7 @@ RowFactors TileBudget::FactorsOf(int lane) const {
   const double sink_exponent = SinkExponentError(lane);
 
   RowFactors factors;
+  factors.exact = oracle_.Sink(lane) == INFINITY;
   factors.key_share = 1 / (1 + std::exp(sink_gap));
   const double rounding = DenominatorRounding(lane);
   factors.sum_error = row.denominator * (1 + totals.shift[lane] + rounding);
@@ -104,8 +88,7 @@ RowFactors TileBudget::FactorsOf(int lane) const {
   factors.common = std::expm1(steps * lse_step);
 
   const double weight = keys_.TopWeight(lane) + totals.shift[lane];
-  const double value_normal =
-      precision_.cache_normal + precision_.cache_subnormal_lift * sums_.largest_value;
+  const double value_normal = precision_.value_normal.Given(sums_.largest_value);
   const double weight_normal =
       std::max(precision_.weight_normal * weight, precision_.normalized_normal);
   factors.lift = std::min(weight_normal, Pow2(precision_.weights.fraction_bits + 1)) *
@@ -113,17 +96,19 @@ RowFactors TileBudget::FactorsOf(int lane) const {
                  std::min(weight, 1 + totals.shift[lane]) * value_normal;
   const auto keys = static_cast<double>(oracle_.Tile().visible[lane] + 1);
   factors.floor = keys * (kNegligibleWeight * sums_.largest_value + 4 * double{FLT_MIN});
+  factors.carried = 1 + totals.shift[lane] + rounding + factors.sum_error;
+  factors.underflow_share = totals.underflow[lane] / (totals.underflow[lane] + totals.shift[lane]);
+  factors.score_share = totals.score_error[lane] / totals.exponent_error[lane];
+  factors.exp_share = row.exponentials / totals.exponent_error[lane];
   return factors;
 }
 
 // Shares out an error from shifted weights, in proportion to what moves the row's exponents.
 void TileBudget::Apportion(int lane, double shift, Terms& terms) const {
-  const double total = sums_.keys.exponent_error[lane];
-  const double scores = sums_.keys.score_error[lane] / total;
-  const double exponentials = keys_.Arithmetic(lane).exponentials / total;
-  terms[Term::kScores] += shift * scores;
-  terms[Term::kExp] += shift * exponentials;
-  terms[Term::kScale] += shift * (1 - scores - exponentials);
+  const RowFactors& factors = factors_[lane];
+  terms[Term::kScores] = shift * factors.score_share;
+  terms[Term::kExp] = shift * factors.exp_share;
+  terms[Term::kScale] = shift * (1 - factors.score_share - factors.exp_share);
 }
 
 // How far the kernel's sum of p |v| can be from the reference's.
@@ -142,33 +127,27 @@ double TileBudget::Accumulation(int lane, size_t index) const {
          (1 + precision_.weight_roundoff) * sums_.flushable[index];
 }
 
-double TileBudget::PartialRemainder(int lane, int channel) const {
-  const double roundoff = keys_.Arithmetic(lane).partial_roundoff;
-  if (roundoff == 0) return 0;
-  const size_t i = Index(lane, channel);
-  const double denominator =
-      1 + sums_.keys.shift[lane] + DenominatorRounding(lane) + factors_[lane].sum_error;
-  return factors_[lane].gain * roundoff *
-         (Drift(i) + Accumulation(lane, i) +
-          oracle_.Problem().out_format.MinNormal() * denominator);
+// The partials' term beyond u_p P: rounding the errors that they carry, and subnormal partials.
+double TileBudget::PartialRemainder(int lane, size_t index) const {
+  const double subnormal = oracle_.Problem().out_format.MinNormal() * factors_[lane].carried;
+  return factors_[lane].gain * keys_.Arithmetic(lane).partial_roundoff *
+         (Drift(index) + Accumulation(lane, index) + subnormal);
 }
 
-Terms TileBudget::Allowance(int lane, int channel) const {
+Terms TileBudget::TermsOf(int lane, size_t i) const {
   Terms terms;
-  if (IsEmpty(lane) || oracle_.Sink(lane) == INFINITY) return terms;
+  if (factors_[lane].exact) return terms;
   const RowArithmetic& row = keys_.Arithmetic(lane);
   const RowFactors& factors = factors_[lane];
   const KeyTotals& totals = sums_.keys;
   const Format& out_format = oracle_.Problem().out_format;
-  const size_t i = Index(lane, channel);
-  const double out = std::fabs(Reference(lane, channel));
+  const double out = std::fabs(sums_.mean[i]) * factors.key_share;
   const double u = precision_.weight_roundoff;
   // The output's size in a denominator term, if rounded weights can reach the denominator.
   const double summed = contract_.rounded_denominator ? out : 0;
 
   // Errors in the numerator, and in the denominator times the output.
-  const double underflow_share =
-      totals.underflow[lane] / (totals.underflow[lane] + totals.shift[lane]);
+  const double underflow_share = factors.underflow_share;
   const double shift =
       sums_.keywise[i] * (1 - underflow_share) + totals.shift[lane] * (out + u * summed);
   const double underflow = sums_.keywise[i] * underflow_share + totals.underflow[lane] * summed;
@@ -191,7 +170,7 @@ Terms TileBudget::Allowance(int lane, int channel) const {
   terms[Term::kWeightUnderflow] = factors.gain * underflow;
   terms[Term::kValueAccumulation] = factors.gain * Accumulation(lane, i) + factors.floor;
   terms[Term::kDenominator] = factors.gain * factors.sum_error * out;
-  terms[Term::kPartials] = factors.gain * partials + PartialRemainder(lane, channel);
+  terms[Term::kPartials] = factors.gain * partials + PartialRemainder(lane, i);
   terms[Term::kSink] = factors.sink_error * out;
 
   double size = out + terms.Total();
@@ -204,6 +183,29 @@ Terms TileBudget::Allowance(int lane, int channel) const {
   }
   terms[Term::kOutputRounding] = rounded + out_format.HalfUlp(size + rounded);
   return terms;
+}
+
+Terms TileBudget::Allowance(int lane, int channel) const {
+  return TermsOf(lane, Index(lane, channel));
+}
+
+[[gnu::flatten]] std::vector<Element> TileBudget::Elements() const {
+  const int width = oracle_.Problem().value_width;
+  std::vector<Element> elements;
+  elements.reserve(static_cast<size_t>(oracle_.Tile().size) * width);
+  for (int lane = 0; lane < oracle_.Tile().size; ++lane) {
+    const double partial = factors_[lane].gain * keys_.Arithmetic(lane).partial_roundoff;
+    for (int channel = 0; channel < width; ++channel) {
+      const size_t i = Index(lane, channel);
+      const Terms terms = TermsOf(lane, i);
+      elements.push_back({Reference(lane, channel), terms.Total(),
+                          terms[Term::kValueAccumulation] + PartialRemainder(lane, i),
+                          terms[Term::kOutputRounding], partial * std::fabs(sums_.mean[i]),
+                          partial * sums_.split_total[i],
+                          ties_ ? partial * sums_.split_spread[i] : 0});
+    }
+  }
+  return elements;
 }
 
 Terms TileBudget::LseAllowance(int lane, const Format& stored_as) const {

@@ -3,61 +3,15 @@
 
 #include <optional>
 
+#include "verify/attention/budget/terms.h"
 #include "verify/attention/budget/value_sums.h"
 #include "verify/tier.h"
 
 namespace lastbit {
 
-enum class Term {
-  kScores,
-  kScale,
-  kExp,
-  kWeightRounding,
-  kWeightUnderflow,
-  kValueAccumulation,
-  kDenominator,
-  kPartials,
-  kMerge,
-  kSink,
-  kOutputRounding,
-};
-constexpr auto NamesOf(Term) {
-  return Names("score accumulation", "scale", "exp and rescaling", "weight rounding",
-               "weight underflow", "value accumulation", "denominator", "partials", "merge", "sink",
-               "output rounding");
-}
-
-// An allowance, term by term.
-struct Terms {
-  std::array<double, NamesOf(Term{}).size()> values = {};
-
-  double& operator[](Term term) { return values[static_cast<size_t>(term)]; }
-  double operator[](Term term) const { return values[static_cast<size_t>(term)]; }
-  // Infinite if the contract allows anything.
-  double Total() const;
-  Term Dominant() const;
-};
-
-// Round-to-nearest errors: what they can reach together, and their sub-Gaussian deviation.
-struct Scatter {
-  double worst = 0;
-  double deviation = 0;
-};
-
-// What two independent scatters stay within, but for the tight tier's false-alarm probability.
-double Reach(const Scatter& a, const Scatter& b = {});
-
-// With 2 exp(-z^2 / 2) for each of 8 * 10^10 events, a run's chance of a false alarm is under 1e-9.
-inline constexpr double kDeviations = 9.7;
-
-// A rounding error that is uniform on [-h, h] is sub-Gaussian with deviation h / sqrt(3).
-inline constexpr double kUniformDeviation = 0.57735026918962584;
-
-// The budget's own rounding: fp32 sums of up to kChunkKeys magnitudes, and the fp64 reference.
-inline constexpr double kEvaluationError = 0x1p-12;
-
 // What all of a row's elements share.
 struct RowFactors {
+  bool exact = true;      // It has no keys, or an infinite sink: the output must be 0.
   double key_share = 1;   // pi: the keys' share of the denominator, the rest being the sink's.
   double gain = 1;        // pi / D: turns an error in the keys' numerator into one in the output.
   double sink_error = 0;  // The sink's own error, as a share of the output.
@@ -65,6 +19,24 @@ struct RowFactors {
   double common = 0;      // theta - 1: the last factors that scale a whole row.
   double lift = 0;        // What subnormal operands add to the largest partial sum.
   double floor = 0;       // Everything that underflows fp32.
+  double carried = 0;     // The most that the keys' denominator can be.
+
+  // The shares in which a report splits the keywise sums between terms.
+  double underflow_share = 0;
+  double score_share = 0;
+  double exp_share = 0;
+};
+
+// One element's budget, in the parts that the judge and the row tests use.
+struct Element {
+  double reference;
+  double allowance;
+  double own_error;        // Arises in this channel alone, and may be biased.
+  double output_rounding;  // At its worst.
+  // u_p times |nu|, P and R, in units of the output.
+  double partial_uncancelled;
+  double partial_total;
+  double partial_spread;
 };
 
 class TileBudget {
@@ -81,6 +53,8 @@ class TileBudget {
   double ReferenceLse(int lane) const;
 
   Terms Allowance(int lane, int channel) const;
+  // Laid out [lane][channel].
+  std::vector<Element> Elements() const;
   Terms LseAllowance(int lane, const Format& stored_as) const;
 
   // The pieces, for the row tests.
@@ -91,8 +65,6 @@ class TileBudget {
   const Contract& Promised() const { return contract_; }
   double WeightRoundoff() const { return precision_.weight_roundoff; }
   const RowFactors& Factors(int lane) const { return factors_[lane]; }
-  // The partials' term beyond u_p P: rounding the errors that they carry, and subnormal partials.
-  double PartialRemainder(int lane, int channel) const;
   static size_t Index(int lane, int channel) {
     return static_cast<size_t>(channel) * kTileRows + lane;
   }
@@ -104,6 +76,8 @@ class TileBudget {
   double Magnitude(int lane) const;
   double Drift(size_t index) const;
   double Accumulation(int lane, size_t index) const;
+  double PartialRemainder(int lane, size_t index) const;
+  Terms TermsOf(int lane, size_t index) const;
   void Apportion(int lane, double shift, Terms& terms) const;
 
   const Contract& contract_;
