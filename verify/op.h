@@ -13,6 +13,7 @@
 namespace lastbit {
 
 class Dialects;
+class FaultModel;
 struct Profile;
 
 // Every method throws InputError for a case that it cannot use.
@@ -39,6 +40,9 @@ class Op {
 
   // How a live kernel is called; null if the op can be verified from files only.
   virtual const Dialects* LiveDialects() const { return nullptr; }
+
+  // Null if the catalogue has no faults for this op.
+  virtual const FaultModel* Faults() const { return nullptr; }
 };
 
 std::vector<std::string> OpNames();

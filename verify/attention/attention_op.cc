@@ -3,6 +3,7 @@
 #include "emulator/attention/replay.h"
 #include "verify/attention/budget_verdict.h"
 #include "verify/attention/exact_verdict.h"
+#include "verify/attention/faults/attention_faults.h"
 #include "verify/attention/live/dialects.h"
 #include "verify/attention/suite/suite.h"
 #include "verify/profile/profile.h"
@@ -88,6 +89,8 @@ class Attention : public Op {
                            uint64_t seed) const override {
     return AttentionSuite(abilities, profile.contract, size, seed);
   }
+
+  const FaultModel* Faults() const override { return &AttentionFaultModel(); }
 };
 
 }  // namespace

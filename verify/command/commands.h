@@ -35,6 +35,7 @@ struct EmulateOptions {
   std::string input;
   std::string output;
   std::string profile;
+  std::string fault;
   int threads = 1;
 };
 
@@ -51,6 +52,8 @@ int RunEmulate(const EmulateOptions& options);
 int RunInspect(const std::vector<std::string>& cases, const std::string& profile);
 // Lists the built-in profiles, or prints the one named.
 int RunProfiles(const std::string& name);
+// Lists the catalogue, or describes the fault named.
+int RunFaults(const std::string& name);
 int RunProbe(const ProbeOptions& options);
 
 }  // namespace lastbit

@@ -107,6 +107,8 @@ void AddEmulate(const Grammar& grammar) {
   command->add_option("-o,--output", options->output, "Where to write the replayed case")
       ->required();
   AddProfile(command, options->profile);
+  command->add_option("--fault", options->fault, "Plant this fault; `lastbit faults` lists them")
+      ->type_name("NAME[:VARIANT]");
   AddThreads(command, options->threads);
   command->callback([grammar, options] { grammar.status = RunEmulate(*options); });
 }
@@ -142,6 +144,13 @@ void AddProbe(const Grammar& grammar) {
   command->callback([grammar, options] { grammar.status = RunProbe(*options); });
 }
 
+void AddFaults(const Grammar& grammar) {
+  auto name = std::make_shared<std::string>();
+  CLI::App* command = grammar.app.add_subcommand("faults", "List the catalogue of kernel faults");
+  command->add_option("FAULT", *name, "Describe this fault");
+  command->callback([grammar, name] { grammar.status = RunFaults(*name); });
+}
+
 int Run(int argc, char** argv) {
   if (argc == 2 && std::string_view(argv[1]) == "worker") ServeLibrary();
   CLI::App app("Tells whether a GPU attention kernel is right, and if not, what is wrong.",
@@ -155,6 +164,7 @@ int Run(int argc, char** argv) {
   AddEmulate(grammar);
   AddInspect(grammar);
   AddProfiles(grammar);
+  AddFaults(grammar);
   AddProbe(grammar);
   try {
     app.parse(argc, argv);

@@ -1,0 +1,165 @@
+// Bytes of the cache that are decoded wrongly.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "numerics/convert.h"
+#include "verify/attention/faults/defect.h"
+
+namespace lastbit {
+namespace {
+
+const RowPart& Latent(const Scene& scene) { return scene.problem.keys.parts.front(); }
+bool IsMxfp4(const Scene& scene) { return Latent(scene).format == kE2m1; }
+bool IsDsMla(const Scene& scene) { return Latent(scene).group_scales && !IsMxfp4(scene); }
+
+void SwapFlavour(const Scene& /*scene*/, Defect& defect) {
+  const auto swap = [](RowSource& source) {
+    for (RowPart& part : source.parts) {
+      if (part.format == kE4m3 || part.format == kE4m3Fnuz) {
+        part.format = part.format == kE4m3 ? kE4m3Fnuz : kE4m3;
+      }
+    }
+  };
+  swap(defect.problem.keys);
+  swap(defect.problem.values);
+  if (defect.Is("all")) swap(defect.problem.queries);
+}
+
+void NegativeZeroIsNan(const Scene& scene, Defect& defect) {
+  if (Latent(scene).format != kE4m3) return;
+  defect.misread = [&scene](const StoredKey& key) {
+    if (scene.problem.keys.parts[key.part].format != kE4m3) return;
+    std::ranges::replace(key.elements, std::byte{0x80}, std::byte{0x7F});
+  };
+}
+
+void RoundGroupScales(const Scene& scene, Defect& defect) {
+  if (!IsDsMla(scene)) return;
+  defect.misread = [](const StoredKey& key) {
+    for (size_t at = 0; at < key.scales.size(); at += sizeof(uint32_t)) {
+      uint32_t code = 0;
+      std::memcpy(&code, &key.scales[at], sizeof code);
+      code = code >> kFp32.fraction_bits << kFp32.fraction_bits;
+      std::memcpy(&key.scales[at], &code, sizeof code);
+    }
+  };
+}
+
+void SaturateRope(const Scene& scene, Defect& defect) {
+  const std::vector<RowPart>& parts = scene.problem.keys.parts;
+  if (parts.size() < 2 || parts.front().format.Bits() != 8) return;
+  defect.misread = [&scene, &parts](const StoredKey& key) {
+    if (key.part == 0) return;
+    const RowPart& rope = parts[key.part];
+    std::vector<float> values(parts.front().width);
+    scene.problem.keys.ReadScales(key.row, values);
+    const double limit =
+        LargestMagnitude(values) * parts.front().format.Max() / std::fabs(rope.scale.value_or(1));
+    values.resize(rope.width);
+    DecodeArray(key.elements.data(), rope.format, values);
+    const size_t size = key.elements.size() / values.size();
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!(std::fabs(values[i]) > limit)) continue;
+      const uint32_t code = Round(std::copysign(limit, values[i]), rope.format,
+                                  Rounding::kNearestEven, Overflow::kSaturate);
+      std::memcpy(&key.elements[i * size], &code, size);
+    }
+  };
+}
+
+void ReadPackedAsFlat(const Scene& scene, Defect& defect) {
+  if (!IsDsMla(scene)) return;
+  const RowPart& latent = Latent(scene);
+  defect.problem.keys.parts = {{latent.tensor, latent.rows, kE4m3, scene.problem.qk_width}};
+  defect.problem.values = defect.problem.keys;
+}
+
+void SwapNibbles(const Scene& scene, Defect& defect) {
+  if (!IsMxfp4(scene)) return;
+  defect.misread = [](const StoredKey& key) {
+    for (std::byte& pair : key.elements) pair = pair << 4 | pair >> 4;
+  };
+}
+
+void MisstepScales(const Scene& scene, Defect& defect) {
+  if (!IsMxfp4(scene)) return;
+  const Tensor scales = Contiguous(scene.source.Require("kv_scale"));
+  defect.misread = [scales](const StoredKey& key) {
+    const int64_t used = std::ssize(key.scales);
+    const int64_t stride = scales.shape.back() == used ? (used + 7) / 8 * 8 : used;
+    for (int64_t i = 0; i < used; ++i) {
+      const int64_t at = key.row * stride + i;
+      key.scales[i] = at < scales.Size() ? scales.data[at] : std::byte{0xFF};
+    }
+  };
+}
+
+void MisbiasScales(const Scene& scene, Defect& defect) {
+  if (!IsMxfp4(scene)) return;
+  defect.misread = [step = defect.Is("126") ? 1 : -1](const StoredKey& key) {
+    for (std::byte& code : key.scales) {
+      code = static_cast<std::byte>(std::clamp(static_cast<int>(code) + step, 0, 0xFF));
+    }
+  };
+}
+
+}  // namespace
+
+std::vector<AttentionFault> CacheFormatFaults() {
+  using enum FaultPlace;
+  return {
+      {.name = "fnuz-negative-zero",
+       .place = kLayout,
+       .wrong = "The fp8 code for -0 reaches hardware that reads it as NaN.",
+       .exposed_by = "An e4m3fn cache with a negative value that rounded to zero.",
+       .path = KernelPath::kScaled,
+       .plant = NegativeZeroIsNan},
+      {.name = "fp8-flavour-swapped",
+       .place = kLayout,
+       .wrong = "e4m3fn bytes are decoded as e4m3fnuz, which halves them, or the reverse.",
+       .exposed_by = "Any e4m3 operand.",
+       .variants = {"cache", "all"},
+       .path = KernelPath::kScaled,
+       .plant = SwapFlavour},
+      {.name = "group-scale-rounded",
+       .place = kLayout,
+       .wrong = "The fp32 scales in an fp8_ds_mla entry lose their fraction bits.",
+       .exposed_by = "Group scales that are not powers of two.",
+       .path = KernelPath::kDsMla,
+       .plant = RoundGroupScales},
+      {.name = "rope-part-saturated",
+       .place = kLayout,
+       .wrong = "The rope part of a key is clamped to the range of the latent part's scale.",
+       .exposed_by = "Rope values larger than any latent value.",
+       .path = KernelPath::kDsMla,
+       .plant = SaturateRope},
+      {.name = "packed-layout-misread",
+       .place = kLayout,
+       .wrong = "An fp8_ds_mla entry is read as plain fp8, scale bytes and all.",
+       .exposed_by = "Any fp8_ds_mla cache.",
+       .path = KernelPath::kDsMla,
+       .plant = ReadPackedAsFlat},
+      {.name = "mxfp4-nibbles-swapped",
+       .place = kLayout,
+       .wrong = "The two values in each MXFP4 byte change places.",
+       .exposed_by = "Neighbouring values that differ.",
+       .path = KernelPath::kMxfp4,
+       .plant = SwapNibbles},
+      {.name = "mxfp4-scale-stride",
+       .place = kLayout,
+       .wrong = "Packed rows of MXFP4 scales are read as padded ones, or the reverse.",
+       .exposed_by = "Several keys whose blocks differ in magnitude.",
+       .path = KernelPath::kMxfp4,
+       .plant = MisstepScales},
+      {.name = "mxfp4-scale-bias",
+       .place = kLayout,
+       .wrong = "E8M0 scales are decoded with a bias other than 127.",
+       .exposed_by = "Any MXFP4 cache.",
+       .variants = {"126", "128"},
+       .path = KernelPath::kMxfp4,
+       .plant = MisbiasScales},
+  };
+}
+
+}  // namespace lastbit

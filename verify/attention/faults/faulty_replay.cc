@@ -1,0 +1,295 @@
+#include "verify/attention/faults/faulty_replay.h"
+
+#include <algorithm>
+
+#include "numerics/convert.h"
+#include "support/random.h"
+#include "verify/attention/faults/gather.h"
+
+namespace lastbit {
+namespace {
+
+constexpr size_t kMostRemembered = 4096;  // A state of 512 columns takes 32 KB.
+
+// The emulator takes its product as a plain function, so the defect has to wait for it here.
+thread_local const Defect* running_defect = nullptr;
+
+void MultiplyWithDefect(const TileProduct& product, float* sums) {
+  const bool of_values = product.column_stride == 1 && product.depth_stride > 1;
+  const bool of_scores = product.column_stride == running_defect->problem.qk_width;
+  if (of_values && running_defect->value_product)
+    return running_defect->value_product(product, sums);
+  if (of_scores && running_defect->score_product)
+    return running_defect->score_product(product, sums);
+  MultiplyTile(product, sums);
+}
+
+class Fingerprint {
+ public:
+  template <typename T>
+  void Add(T value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      Add(std::bit_cast<uint64_t>(static_cast<double>(value)));
+    } else {
+      hash_ = Random(hash_ ^ static_cast<uint64_t>(value)).Bits();
+    }
+  }
+
+  void Add(const RowSource& source) {
+    for (const RowPart& part : source.parts) {
+      Add(DTypeOf(part.format));
+      Add(part.width);
+      Add(part.scale.value_or(1));
+    }
+  }
+
+  uint64_t Value() const { return hash_; }
+
+ private:
+  uint64_t hash_ = 0;
+};
+
+// One split as a problem of its own: a list of cache rows, and how far each lane sees into it.
+struct Piece {
+  std::vector<int64_t> keys;
+  RowTile rows;
+  int64_t stride = 0;
+};
+
+class TileReplay {
+ public:
+  TileReplay(const Scene& scene, const Defect& defect, SplitMemo* memo, int threads)
+      : scene_(scene),
+        defect_(defect),
+        operands_(defect.problem, defect.recipe),
+        setting_{defect.problem,
+                 defect.recipe,
+                 operands_,
+                 {defect.recipe, defect.problem.sm_scale, operands_.score_scale},
+                 MultiplyWithDefect},
+        memo_(memo),
+        threads_(threads) {}
+
+  std::optional<AttentionOutputs> Run(const RowTile& tile) const {
+    std::vector<RowView> views;
+    for (int lane = 0; lane < tile.size; ++lane) views.push_back(ViewOf(tile, lane));
+    AttentionOutputs outputs{std::vector<float>(views.size() * scene_.problem.value_width),
+                             std::vector<float>(views.size())};
+    for (auto view = views.begin(); view != views.end(); ++view) {
+      const bool first = std::ranges::find(views, view->request, &RowView::request) == view;
+      if (first && !RunRequest(view->request, tile.kv_head, views, outputs)) return std::nullopt;
+    }
+    return outputs;
+  }
+
+ private:
+  RowView ViewOf(const RowTile& tile, int lane) const {
+    const AttentionProblem& problem = scene_.problem;
+    const int64_t row = tile.rows[lane];
+    const auto head = static_cast<int>(row % problem.heads);
+    RowView view{row / problem.heads, head, tile.request, tile.visible[lane], row, std::nullopt};
+    if (!problem.sinks.empty()) view.sink = problem.sinks[head];
+    if (defect_.view) defect_.view(view);
+    view.visible = std::max<int64_t>(view.visible, 0);
+    return view;
+  }
+
+  // The last split takes whatever the rows see past the request's end.
+  std::vector<Split> SplitsOf(int64_t request, int64_t length) const {
+    std::vector<Split> splits = scene_.splits[request];
+    for (Split& split : splits) {
+      const bool dealt = split.stride > scene_.recipe.tile;
+      if (dealt || &split == &splits.back()) split.end = std::max(split.end, length);
+      if (!dealt) split.stride = defect_.recipe.tile;
+    }
+    if (defect_.splits) defect_.splits(request, splits);
+    return splits;
+  }
+
+  Piece PieceOf(const RowTile& rows, const Split& split) const {
+    Piece piece{{}, rows, split.stride};
+    for (int64_t position = split.begin; position < std::min(split.end, rows.length); ++position) {
+      int64_t slot = scene_.Slot(rows.request, position);
+      if (defect_.slot) slot = defect_.slot(rows.request, position, slot);
+      piece.keys.push_back(slot < 0 ? slot : slot * scene_.problem.kv_heads + rows.kv_head);
+    }
+    piece.rows.request = piece.rows.kv_head = 0;
+    piece.rows.length = std::ssize(piece.keys);
+    for (int64_t& visible : piece.rows.visible) {
+      visible = std::clamp<int64_t>(visible - split.begin, 0, piece.rows.length);
+    }
+    return piece;
+  }
+
+  uint64_t FingerprintOf(const Piece& piece) const {
+    Fingerprint print;
+    ForEachField(defect_.recipe, [&](std::string_view key, auto value) {
+      if (!key.starts_with("split_")) print.Add(value);
+    });
+    print.Add(defect_.problem.sm_scale);
+    print.Add(defect_.problem.queries);
+    print.Add(defect_.problem.keys);
+    print.Add(defect_.problem.values);
+    print.Add(piece.stride);
+    for (const int64_t row : piece.rows.rows) print.Add(row);
+    for (const int64_t visible : piece.rows.visible) print.Add(visible);
+    for (const int64_t key : piece.keys) print.Add(key);
+    return print.Value();
+  }
+
+  SplitState Replay(Piece piece, const Array<float>& queries) const {
+    AttentionProblem problem = defect_.problem;
+    problem.kv_heads = 1;
+    if (defect_.misread ||
+        std::ranges::any_of(piece.keys, [](int64_t key) { return key < kNoKey; })) {
+      const bool shared = problem.keys.parts.front().tensor == problem.values.parts.front().tensor;
+      problem.keys = GatherRows(problem.keys, piece.keys, defect_.misread);
+      problem.values =
+          shared ? problem.keys : GatherRows(problem.values, piece.keys, defect_.misread);
+      for (int64_t i = 0; i < piece.rows.length; ++i) {
+        if (piece.keys[i] != kNoKey) piece.keys[i] = i;
+      }
+    }
+    problem.requests.emplace_back().page_starts = std::move(piece.keys);
+    const ReplaySetting setting{problem, defect_.recipe, operands_, setting_.units,
+                                setting_.multiply};
+    const Split split{0, piece.rows.length, piece.stride};
+    running_defect = &defect_;
+    SplitState state = ReplaySplit(setting, piece.rows, queries, split);
+    if (defect_.state) defect_.state({setting, piece.rows, queries, split}, state);
+    return state;
+  }
+
+  Array<float> QueriesOf(const RowTile& rows) const {
+    RowTile readable = rows;
+    for (int lane = 0; lane < rows.size; ++lane) {
+      if (rows.rows[lane] == kPoison) readable.visible[lane] = 0;
+    }
+    Array<float> queries = ReadQueries(defect_.problem, defect_.recipe, operands_, readable);
+    for (int lane = 0; lane < rows.size; ++lane) {
+      if (rows.rows[lane] == kPoison) queries[lane] = kGpuNan;
+    }
+    return queries;
+  }
+
+  std::optional<std::vector<SplitState>> StatesOf(const RowTile& rows,
+                                                  std::span<const Split> splits) const {
+    const bool remembers = memo_ != nullptr && !defect_.misread && !defect_.score_product &&
+                           !defect_.value_product && !defect_.state;
+    std::vector<SplitState> states(splits.size());
+    std::vector<uint64_t> prints(splits.size());
+    std::vector<size_t> missing;
+    int64_t keys = 0;
+    for (size_t i = 0; i < splits.size(); ++i) {
+      if (remembers) prints[i] = FingerprintOf(PieceOf(rows, splits[i]));
+      if (remembers && memo_->states.contains(prints[i])) {
+        states[i] = memo_->states[prints[i]];
+        continue;
+      }
+      missing.push_back(i);
+      keys += std::max<int64_t>(std::min(splits[i].end, rows.length) - splits[i].begin, 0);
+    }
+    if (missing.empty()) return states;
+    if (memo_ != nullptr && keys > memo_->keys_left) return std::nullopt;
+    if (memo_ != nullptr) memo_->keys_left -= keys;
+    const Array<float> queries = QueriesOf(rows);
+    ParallelFor(std::ssize(missing), threads_, [&](int64_t i) {
+      states[missing[i]] = Replay(PieceOf(rows, splits[missing[i]]), queries);
+    });
+    for (const size_t i : missing) {
+      if (remembers && memo_->states.size() < kMostRemembered) memo_->states[prints[i]] = states[i];
+    }
+    return states;
+  }
+
+  // The lanes that read the keys of `request`.
+  bool RunRequest(int64_t request, int kv_head, std::span<const RowView> views,
+                  AttentionOutputs& outputs) const {
+    RowTile rows{.request = request, .kv_head = kv_head, .size = static_cast<int>(views.size())};
+    for (int lane = 0; lane < rows.size; ++lane) {
+      if (views[lane].request != request) continue;
+      rows.rows[lane] = views[lane].query;
+      rows.visible[lane] = views[lane].visible;
+      rows.length = std::max(rows.length, views[lane].visible);
+    }
+    const std::vector<Split> splits = SplitsOf(request, rows.length);
+    const std::optional<std::vector<SplitState>> states = StatesOf(rows, splits);
+    if (!states) return false;
+    const size_t width = scene_.problem.value_width;
+    for (int lane = 0; lane < rows.size; ++lane) {
+      if (views[lane].request != request) continue;
+      const std::span<float> out = std::span(outputs.out).subspan(lane * width, width);
+      FinishedRow row{views[lane], setting_, splits, *states, lane, out, outputs.lse[lane]};
+      row.lse = row.Finish(*states, row.view.sink, out);
+      if (defect_.finish) defect_.finish(row);
+      RoundArray(out, scene_.problem.out_format, Overflow::kNonFinite);
+    }
+    return true;
+  }
+
+  const Scene& scene_;
+  const Defect& defect_;
+  OperandPlan operands_;
+  ReplaySetting setting_;
+  SplitMemo* memo_;
+  int threads_;
+};
+
+// The tile of RowTiles that holds `row`, and the row's lane in it.
+std::pair<RowTile, int> TileWith(const Scene& scene, int64_t row) {
+  AttentionProblem alone = scene.operands;
+  const int64_t request = scene.RequestOf(row / alone.heads);
+  const Request& own = scene.problem.requests[request];
+  alone.requests = {{own.first_token, own.tokens, own.length, 1, {}, {}}};
+  for (RowTile& tile : RowTiles(alone)) {
+    tile.request = request;
+    for (int lane = 0; lane < tile.size; ++lane) {
+      if (tile.rows[lane] == row) return {tile, lane};
+    }
+  }
+  throw std::logic_error("a row is in no tile");
+}
+
+}  // namespace
+
+AttentionOutputs ReplayFaulty(const Scene& scene, const Defect& defect,
+                              const Execution& execution) {
+  const AttentionProblem& problem = scene.problem;
+  const std::vector<RowTile> tiles = RowTiles(problem);
+  const int64_t width = problem.value_width;
+  AttentionOutputs outputs{std::vector<float>(problem.Rows() * width),
+                           std::vector<float>(problem.Rows())};
+  ForEachTask(TileCosts(problem, tiles), execution, [&](int64_t index, int threads) {
+    const RowTile& tile = tiles[index];
+    const AttentionOutputs own = TileReplay(scene, defect, nullptr, threads).Run(tile).value();
+    for (int lane = 0; lane < tile.size; ++lane) {
+      std::copy_n(&own.out[lane * width], width, &outputs.out[tile.rows[lane] * width]);
+      outputs.lse[tile.rows[lane]] = own.lse[lane];
+    }
+  });
+  const std::vector<float> computed = outputs.lse;
+  for (int64_t row = 0; defect.lse_source && row < problem.Rows(); ++row) {
+    const int64_t source = defect.lse_source(row);
+    outputs.lse[row] = source == kPoison ? kGpuNan : computed[source];
+  }
+  return outputs;
+}
+
+std::optional<AttentionOutputs> ReplayFaultyTile(const Scene& scene, const Defect& defect,
+                                                 const RowTile& tile, SplitMemo& memo,
+                                                 int threads) {
+  const TileReplay replay(scene, defect, &memo, threads);
+  std::optional<AttentionOutputs> outputs = replay.Run(tile);
+  for (int lane = 0; outputs && defect.lse_source && lane < tile.size; ++lane) {
+    const int64_t source = defect.lse_source(tile.rows[lane]);
+    if (source == kPoison) outputs->lse[lane] = kGpuNan;
+    if (source == kPoison || source == tile.rows[lane]) continue;
+    const auto [other_tile, other_lane] = TileWith(scene, source);
+    const std::optional<AttentionOutputs> other = replay.Run(other_tile);
+    if (!other) return std::nullopt;
+    outputs->lse[lane] = other->lse[other_lane];
+  }
+  return outputs;
+}
+
+}  // namespace lastbit
