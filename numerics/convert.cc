@@ -164,6 +164,39 @@ void RoundArray(std::span<float> values, const Format& to, Rounding mode, Overfl
   }
 }
 
+std::byte* EncodeArray(std::span<const float> values, const Format& to, Overflow overflow,
+                       std::byte* codes) {
+  const size_t size = to.Bits() / 8;
+  const auto rebias = static_cast<float>(Pow2(to.bias - kFp32.bias));
+  const int dropped = kFp32.fraction_bits - to.fraction_bits;
+  const int sign_at = to.MagnitudeBits();
+  std::array<float, 512> buffer;
+  std::array<uint32_t, 512> words;
+  for (size_t first = 0; first < values.size(); first += buffer.size()) {
+    const auto run = std::span(buffer).first(std::min(buffer.size(), values.size() - first));
+    std::copy_n(&values[first], run.size(), run.begin());
+    if (to != kE8m0 && LargestMagnitude(run) <= to.Max()) {
+      // Once it is rounded and rebiased, a float's leading bits are its code, subnormals included.
+      RoundArray(run, to, Rounding::kNearestEven, Overflow::kNonFinite);
+      for (size_t i = 0; i < run.size(); ++i) {
+        const auto bits = std::bit_cast<uint32_t>(run[i] * rebias);
+        words[i] = (bits >> 31 << sign_at) | (bits << 1 >> 1 >> dropped);
+      }
+    } else {
+      for (size_t i = 0; i < run.size(); ++i) {
+        words[i] = Round(run[i], to, Rounding::kNearestEven, overflow);
+      }
+    }
+    for (size_t byte = 0; byte < size; ++byte) {
+      for (size_t i = 0; i < run.size(); ++i) {
+        codes[i * size + byte] = static_cast<std::byte>(words[i] >> 8 * byte);
+      }
+    }
+    codes += run.size() * size;
+  }
+  return codes;
+}
+
 float LargestMagnitude(std::span<const float> values) {
   return std::bit_cast<float>(LASTBIT_DISPATCH(LargestMagnitudeBits)(values.data(), values.size()));
 }

@@ -18,6 +18,11 @@ void RoundArray(std::span<float> values, const Format& to, Overflow overflow);
 // The same in any rounding mode.
 void RoundArray(std::span<float> values, const Format& to, Rounding mode, Overflow overflow);
 
+// Rounds to nearest even and writes little-endian codes. `to` is at least a byte wide. Returns the
+// end of what it wrote.
+std::byte* EncodeArray(std::span<const float> values, const Format& to, Overflow overflow,
+                       std::byte* codes);
+
 // The largest magnitude, or infinity if any value is infinite or NaN.
 float LargestMagnitude(std::span<const float> values);
 

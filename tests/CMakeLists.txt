@@ -19,3 +19,6 @@ foreach(layer numerics emulator verify)
 endforeach()
 
 add_subdirectory(kernels)
+
+add_executable(round_floats tools/round_floats.cc)
+target_link_libraries(round_floats PRIVATE lastbit_numerics)

@@ -26,21 +26,6 @@ std::vector<Value> ReadAs(const Tensor& tensor) {
   return values;
 }
 
-// Stores the low bytes of `code_of(i)`; the host is little-endian, like the file format.
-template <typename CodeOf>
-Tensor Pack(DType dtype, Shape shape, size_t count, const CodeOf& code_of) {
-  static_assert(std::endian::native == std::endian::little);
-  const size_t size = ElementSize(dtype);
-  std::vector<std::byte> bytes(count * size);
-  for (size_t i = 0; i < count; ++i) {
-    const auto code = static_cast<uint64_t>(code_of(i));
-    for (size_t byte = 0; byte < size; ++byte) {
-      bytes[i * size + byte] = static_cast<std::byte>(code >> 8 * byte);
-    }
-  }
-  return TensorOfBytes(dtype, std::move(shape), std::move(bytes));
-}
-
 std::byte* Gather(const Tensor& tensor, int axis, const std::byte* from, std::byte* to) {
   const int64_t size = ElementSize(tensor.dtype);
   if (axis == tensor.Rank()) return std::copy_n(from, size, to);
@@ -114,14 +99,17 @@ Tensor TensorOfCodes(DType dtype, Shape shape, std::span<const uint8_t> codes) {
 Tensor TensorOfIntegers(Shape shape, std::span<const int64_t> values) {
   const bool narrow = std::all_of(values.begin(), values.end(),
                                   [](int64_t value) { return std::in_range<int32_t>(value); });
-  return Pack(narrow ? DType::kI32 : DType::kI64, std::move(shape), values.size(),
-              [&](size_t i) { return values[i]; });
+  static_assert(std::endian::native == std::endian::little, "as case files are");
+  const size_t size = narrow ? sizeof(int32_t) : sizeof(int64_t);
+  std::vector<std::byte> bytes(values.size() * size);
+  for (size_t i = 0; i < values.size(); ++i) std::memcpy(&bytes[i * size], &values[i], size);
+  return TensorOfBytes(narrow ? DType::kI32 : DType::kI64, std::move(shape), std::move(bytes));
 }
 
 Tensor TensorOfValues(const Format& format, Shape shape, std::span<const float> values) {
-  return Pack(DTypeOf(format), std::move(shape), values.size(), [&](size_t i) {
-    return Round(values[i], format, Rounding::kNearestEven, Overflow::kNonFinite);
-  });
+  std::vector<std::byte> bytes(values.size() * ElementSize(DTypeOf(format)));
+  EncodeArray(values, format, Overflow::kNonFinite, bytes.data());
+  return TensorOfBytes(DTypeOf(format), std::move(shape), std::move(bytes));
 }
 
 Tensor Contiguous(const Tensor& tensor) {

@@ -19,13 +19,7 @@ float Fp8Spread(const Format& format) {
 }
 
 std::byte* Encode(std::span<const float> values, const Format& format, std::byte* to) {
-  const size_t size = format.Bits() / 8;
-  for (const float value : values) {
-    const uint32_t code =
-        value == 0 ? 0 : Round(value, format, Rounding::kNearestEven, Overflow::kSaturate);
-    for (size_t byte = 0; byte < size; ++byte) *to++ = static_cast<std::byte>(code >> 8 * byte);
-  }
-  return to;
+  return EncodeArray(values, format, Overflow::kSaturate, to);
 }
 
 std::byte* CopyCodes(const std::vector<uint8_t>& codes, std::byte* to) {
