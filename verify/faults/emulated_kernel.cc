@@ -42,7 +42,9 @@ class EmulatedKernel : public Kernel {
       outcome.completed = std::move(emulation.completed);
       for (const Breach breach : emulation.breaches) outcome.breaches.push_back(BreachText(breach));
     } catch (const InputError& error) {
-      outcome = {CallOutcome::Status::kSkipped, error.what(), call, {}};
+      outcome.status = CallOutcome::Status::kSkipped;
+      outcome.message = error.what();
+      outcome.completed = call;
     }
     return outcome;
   }
