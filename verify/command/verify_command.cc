@@ -3,6 +3,7 @@
 #include "verify/command/console.h"
 #include "verify/command/inputs.h"
 #include "verify/command/verify_kernel.h"
+#include "verify/faults/diagnosis.h"
 #include "verify/op.h"
 #include "verify/report/json_report.h"
 #include "verify/report/text_report.h"
@@ -14,7 +15,10 @@ CaseResult VerifyFile(const std::string& path, const std::optional<Profile>& cho
                       const Execution& execution) {
   try {
     const Case source = LoadCase(path);
-    return VerifyCase(source, ProfileFor(source, chosen), tier, execution);
+    const Profile profile = ProfileFor(source, chosen);
+    CaseResult result = VerifyCase(source, profile, tier, execution);
+    DiagnoseCase(source, profile, execution, result);
+    return result;
   } catch (const InputError& error) {
     CaseResult result;
     result.name = Stem(path);

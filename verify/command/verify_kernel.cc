@@ -6,6 +6,9 @@
 #include "verify/command/console.h"
 #include "verify/command/inputs.h"
 #include "verify/command/rerun.h"
+#include "verify/faults/diagnosis.h"
+#include "verify/faults/emulated_kernel.h"
+#include "verify/faults/shrink.h"
 #include "verify/live/paths.h"
 #include "verify/live/saved_trial.h"
 #include "verify/live/selection.h"
@@ -63,7 +66,8 @@ Campaign Prepare(const VerifyOptions& options) {
   flags.profile = ChosenProfile(options.profile);
   flags.echo = Relay;
   Campaign campaign;
-  campaign.kernel = OpenKernel(live.kernel, flags);
+  campaign.kernel = OpenEmulatedKernel(live.kernel, flags, options.threads);
+  if (campaign.kernel == nullptr) campaign.kernel = OpenKernel(live.kernel, flags);
   for (const Abilities& path : campaign.kernel->Paths()) {
     const Profile& profile = campaign.profiles.emplace_back(ProfileOfPath(path, flags));
     if (options.tier == Tier::kExact && !profile.indexer) RequireRecipe(profile);
@@ -109,14 +113,28 @@ class TrialQueue {
   std::shared_future<std::vector<Case>> calls_;
 };
 
+// Saves the smallest case that still fails, and returns its files.
+std::vector<std::string> ShrinkAndSave(TrialRun& run, Kernel& kernel, const Profile& profile,
+                                       const VerifyOptions& options) {
+  const std::optional<TrialRun> shrunk = Shrink(kernel, run, profile, {options.threads});
+  if (!shrunk) return SaveTrial(run, options.live.failures);
+  const Case& smallest = shrunk->calls.front().completed;
+  std::vector<std::string> sizes;
+  for (const Detail& detail : OpNamed(smallest.OpName()).Describe(smallest, profile)) {
+    if (sizes.size() < 2) sizes.push_back(Text("{}: {}", detail.label, detail.text));
+  }
+  run.result.details.push_back({"shrunk to", Join(sizes, "; ")});
+  return SaveTrial(*shrunk, options.live.failures);
+}
+
 // Everything that is done about a failure, once it is known. `number` counts findings from 1.
-void FollowUp(TrialRun& run, const SavedTrial& origin, int64_t number,
+void FollowUp(TrialRun& run, const SavedTrial& origin, int64_t number, const Campaign& campaign,
               const VerifyOptions& options) {
   std::vector<Detail>& details = run.result.details;
   std::vector<std::string> files = origin.files;
   if (files.empty() && IsShownInFull(number)) {
     try {
-      files = SaveTrial(run, options.live.failures);
+      files = ShrinkAndSave(run, *campaign.kernel, campaign.profiles[origin.trial.path], options);
     } catch (const InputError& error) {
       run.result.notes.push_back(Text("The case could not be saved: {}.", error.what()));
     }
@@ -133,6 +151,7 @@ std::vector<CaseResult> VerifyKernel(const VerifyOptions& options) {
   TrialQueue queue(campaign.trials, options.threads);
   ProgressBar bar(std::ssize(campaign.trials));
   std::vector<CaseResult> results;
+  Diagnostician diagnostician;
   int64_t findings = 0;
   int time_outs = 0;
   bool has_run = false;
@@ -153,7 +172,8 @@ std::vector<CaseResult> VerifyKernel(const VerifyOptions& options) {
     if (!origin.files.empty()) result.path = origin.files.back();
     const bool is_finding = result.verdict == Verdict::kFail || result.verdict == Verdict::kError;
     findings += is_finding ? 1 : 0;
-    if (result.verdict == Verdict::kFail) FollowUp(run, origin, findings, options);
+    diagnostician.Diagnose(run, profile, execution);
+    if (result.verdict == Verdict::kFail) FollowUp(run, origin, findings, campaign, options);
     if (is_finding || !origin.files.empty()) {
       bar.Clear();
       Print(origin.files.empty() ? FindingText(result, findings) : CaseText(result));
@@ -161,7 +181,7 @@ std::vector<CaseResult> VerifyKernel(const VerifyOptions& options) {
     results.push_back(std::move(result));
   }
   bar.Clear();
-  if (options.cases.empty()) Print(DigestText(results));
+  if (options.cases.empty()) Print(DigestText(results) + diagnostician.Digest());
   return results;
 }
 

@@ -1,20 +1,26 @@
 #include "verify/faults/emulated_kernel.h"
 
+#include "verify/live/paths.h"
+
 namespace lastbit {
 namespace {
 
 class EmulatedKernel : public Kernel {
  public:
-  EmulatedKernel(Profile profile, std::optional<CatalogueEntry> fault, int threads)
-      : profile_(std::move(profile)), fault_(std::move(fault)), threads_(threads) {
-    if (fault_) {
-      paths_ = {fault_->model->Paths().at(fault_->planted.fault->path)};
-    } else {
-      for (const FaultModel* model : FaultModels()) {
-        for (Abilities& path : model->Paths()) paths_.push_back(std::move(path));
+  // `options` names a profile.
+  EmulatedKernel(const KernelOptions& options, std::optional<CatalogueEntry> fault, int threads)
+      : profile_(ProfileOfPath({}, options)), fault_(std::move(fault)), threads_(threads) {
+    for (const FaultModel* model : FaultModels()) {
+      const std::vector<Abilities> all = model->Paths();
+      for (size_t i = 0; i < all.size(); ++i) {
+        if (fault_ && (fault_->model != model || fault_->planted.fault->path != i)) continue;
+        if (std::optional<Abilities> path = Narrowed(all[i], options)) {
+          path->profile = profile_.name;
+          paths_.push_back(std::move(*path));
+        }
       }
     }
-    for (Abilities& path : paths_) path.profile = profile_.name;
+    if (paths_.empty()) Refuse("the profile and the flags leave the emulator no case to run");
   }
 
   const std::vector<Abilities>& Paths() const override { return paths_; }
@@ -40,6 +46,8 @@ class EmulatedKernel : public Kernel {
       Emulation emulation = model.Emulate(call, earlier, profile_,
                                           faulty ? fault_->planted : PlantedFault{}, {threads_});
       outcome.completed = std::move(emulation.completed);
+      outcome.completed.metadata.erase("device");
+      if (profile_.built_in) outcome.completed.metadata["profile"] = profile_.name;
       for (const Breach breach : emulation.breaches) outcome.breaches.push_back(BreachText(breach));
     } catch (const InputError& error) {
       outcome.status = CallOutcome::Status::kSkipped;
@@ -60,17 +68,21 @@ class EmulatedKernel : public Kernel {
 std::unique_ptr<Kernel> MakeEmulatedKernel(const Profile& profile,
                                            const std::optional<CatalogueEntry>& fault,
                                            int threads) {
-  return std::make_unique<EmulatedKernel>(profile, fault, threads);
+  KernelOptions options;
+  options.profile = profile;
+  return std::make_unique<EmulatedKernel>(options, fault, threads);
 }
 
-std::unique_ptr<Kernel> OpenEmulatedKernel(std::string_view spec,
-                                           const std::optional<Profile>& chosen, int threads) {
+std::unique_ptr<Kernel> OpenEmulatedKernel(std::string_view spec, KernelOptions options,
+                                           int threads) {
   constexpr std::string_view kFaulty = "emulator:";
   if (spec != "emulator" && !spec.starts_with(kFaulty)) return nullptr;
   std::optional<CatalogueEntry> fault;
   if (spec.starts_with(kFaulty)) fault = FindFault(spec.substr(kFaulty.size()));
-  const std::string contract = fault ? fault->planted.fault->contract : "generic";
-  return MakeEmulatedKernel(chosen ? *chosen : LoadProfile(contract), fault, threads);
+  CheckFlags(options);
+  if (!options.profile)
+    options.profile = LoadProfile(fault ? fault->planted.fault->contract : "generic");
+  return std::make_unique<EmulatedKernel>(options, fault, threads);
 }
 
 }  // namespace lastbit

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "verify/faults/catalogue.h"
-#include "verify/profile/profile.h"
+#include "verify/live/open_kernel.h"
 
 namespace lastbit {
 
@@ -14,9 +14,9 @@ namespace lastbit {
 std::unique_ptr<Kernel> MakeEmulatedKernel(const Profile& profile,
                                            const std::optional<CatalogueEntry>& fault, int threads);
 
-// For the specs "emulator" and "emulator:FAULT"; null for any other. Unless a profile is chosen,
-// the kernel's is the one whose contract its fault breaks.
-std::unique_ptr<Kernel> OpenEmulatedKernel(std::string_view spec,
-                                           const std::optional<Profile>& chosen, int threads);
+// For the specs "emulator" and "emulator:FAULT"; null for any other. Unless the options name a
+// profile, the kernel's is the one whose contract its fault breaks.
+std::unique_ptr<Kernel> OpenEmulatedKernel(std::string_view spec, KernelOptions options,
+                                           int threads);
 
 }  // namespace lastbit

@@ -41,6 +41,9 @@ struct PlantedFault {
 enum class Breach { kOverrun, kResultOverwritten };
 std::string BreachText(Breach breach);
 
+// The kind of one of a CallOutcome's breaches, if it is one of these.
+std::optional<Breach> BreachIn(std::string_view sentence);
+
 struct Emulation {
   Case completed;
   std::vector<Breach> breaches = {};
@@ -53,6 +56,9 @@ struct Failure {
   std::span<const Case> earlier = {};  // The completed calls before it in its sequence.
   std::vector<Breach> breaches = {};
   Agreement broken = Agreement::kNone;
+  std::vector<const Fault*> likely =
+      {};                // Of its op's, those that explained most before; best first.
+  bool hurried = false;  // Only those need to be tried.
 };
 
 struct Suspect {
@@ -63,6 +69,7 @@ struct Suspect {
 struct Findings {
   std::vector<std::string> observations;  // What the failing rows share, in whole sentences.
   std::vector<Suspect> suspects;          // Likeliest first, each fault once.
+  bool exhaustive = true;                 // Every fault was tried.
 };
 
 // Makes a smaller case of inputs, or nothing if this way of shrinking does not apply.

@@ -1,6 +1,9 @@
 #include "verify/attention/faults/attention_faults.h"
 
+#include "verify/attention/faults/common_traits.h"
 #include "verify/attention/faults/faulty_replay.h"
+#include "verify/attention/faults/shrinkers.h"
+#include "verify/attention/faults/suspects.h"
 
 namespace lastbit {
 namespace {
@@ -78,6 +81,19 @@ class Model : public FaultModel {
           Text("The profile '{}' has no recipe, so a plain split-KV one stands in.", profile.name));
     }
     return emulation;
+  }
+
+  Findings Diagnose(const Failure& failure, const CaseResult& result, const Profile& profile,
+                    const Execution& execution) const override {
+    Scene scene(failure.completed, failure.earlier, profile);
+    Findings findings{CommonTraits(scene, result.row_ratios), {}};
+    FindSuspects(scene, failure, result.row_ratios, profile.contract, execution.threads, findings);
+    return findings;
+  }
+
+  std::vector<Shrinker> Shrinkers(const Case& failed, const CaseResult& result,
+                                  const Profile& profile) const override {
+    return AttentionShrinkers(failed, result.row_ratios, profile);
   }
 
  private:
