@@ -22,3 +22,4 @@ add_subdirectory(kernels)
 
 add_executable(round_floats tools/round_floats.cc)
 target_link_libraries(round_floats PRIVATE lastbit_numerics)
+add_subdirectory(live)

@@ -157,9 +157,10 @@ class ProcessKernel final : public Kernel {
 
     const std::optional<Reply> reply = worker_.Call(request);
     if (!reply) {
-      CallOutcome outcome = NotRun(
-          call.recorded, Status::kFailed,
-          Text("the kernel timed out: it was stopped after {:.3g} s", worker_.LastAllowance()));
+      CallOutcome outcome =
+          NotRun(call.recorded, Status::kFailed,
+                 Text("the kernel timed out: it was stopped after {:.3g} s (see --timeout)",
+                      worker_.LastAllowance()));
       outcome.timed_out = true;
       return outcome;
     }

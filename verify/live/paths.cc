@@ -192,13 +192,13 @@ void CheckFlags(const KernelOptions& options) {
 RoutedCall Route(const Case& source, std::span<const Abilities> paths,
                  std::span<const Profile> profiles, CallMode mode) {
   const std::string op = source.OpName();
-  const Dialects& dialects = DialectsOf(op);
+  const Dialects* dialects = OpNamed(op).LiveDialects();
   Words reasons;
   for (const bool translate : {false, true}) {
     for (size_t i = 0; i < paths.size(); ++i) {
-      if (paths[i].op != op || dialects.NeedsTranslation(source, paths[i]) != translate) continue;
+      if (paths[i].op != op || dialects->NeedsTranslation(source, paths[i]) != translate) continue;
       try {
-        return {i, dialects.LayOut(source, paths[i], profiles[i], mode)};
+        return {i, dialects->LayOut(source, paths[i], profiles[i], mode)};
       } catch (const Inexpressible& reason) {
         if (!Has(reasons, reason.what())) reasons.emplace_back(reason.what());
       }

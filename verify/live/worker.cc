@@ -18,7 +18,9 @@ constexpr double kExitTime = 30;
 
 // Installs the worker's modules from the channel, so that the interpreter needs no lastbit.
 constexpr std::string_view kBootstrap = R"(# lastbit worker
-import sys, types
+import importlib.util, sys, types
+if not importlib.util.find_spec("torch"):
+    sys.exit(sys.executable + " has no PyTorch: install it, or choose another with --python")
 channel = open(3, "rb", closefd=False)
 sys.modules["_lastbit"] = types.ModuleType("_lastbit")
 for header in iter(channel.readline, b"\n"):
@@ -47,11 +49,20 @@ std::string PythonPreamble() {
   return text + '\n';
 }
 
-// What a kernel is usually compiled for: types, head counts, page sizes and widths.
-std::string KindOf(const CallRequest& request) {
-  std::string kind = std::to_string(request.capability);
+// Libraries are compiled anew for each set of types.
+std::string TypesOf(const CallRequest& request) {
+  std::string types = std::to_string(request.capability);
   for (const Buffer& buffer : request.buffers) {
-    kind += Text(" {} {}", buffer.name, Name(buffer.dtype));
+    if (buffer.shape.size() == 3) types += Name(buffer.dtype);
+  }
+  return types;
+}
+
+// Some are also compiled for each head count, page size, width and set of optional inputs.
+std::string KindOf(const CallRequest& request) {
+  std::string kind = TypesOf(request);
+  for (const Buffer& buffer : request.buffers) {
+    kind += buffer.name;
     if (buffer.shape.size() == 3) kind += ShapeText(std::span(buffer.shape).subspan(1));
   }
   return kind;
@@ -79,7 +90,7 @@ Reply Worker::Load() {
     process_ = std::make_unique<WorkerProcess>(command_, arena_.File(), options_.echo);
     request.insert(0, preamble_);
   }
-  for (auto& [kind, warm] : warm_) warm = false;
+  warm_kinds_.clear();
   const double seconds = std::max(kFirstCallFactor * options_.timeout, kShortestLoadTime);
   Reply late;
   late.status = Reply::Status::kFailed;
@@ -114,12 +125,12 @@ std::optional<Reply> Worker::Call(const CallRequest& request) {
       return reply;
     }
   }
-  // A new process may have to compile again, but we know by then how long that takes. A kernel that
-  // has hung before loses the benefit of the doubt, or its run might never end.
-  const auto [entry, is_new] = warm_.try_emplace(KindOf(request), false);
-  const bool warm = std::exchange(entry->second, true);
-  allowance_ = is_new && !has_hung_ ? kFirstCallFactor * options_.timeout
-                                    : options_.timeout + (warm ? 0 : 2 * slowest_first_call_);
+  // A kernel that has hung loses the benefit of the doubt, or its run might never end. Later
+  // compilations, in this process or a new one, take about as long as the first did.
+  const bool is_first = !has_hung_ && !compiled_types_.contains(TypesOf(request));
+  const bool is_warm = warm_kinds_.contains(KindOf(request));
+  allowance_ = is_first ? kFirstCallFactor * options_.timeout
+                        : options_.timeout + (is_warm ? 0 : 2 * slowest_first_call_);
 
   const auto start = std::chrono::steady_clock::now();
   std::optional<Reply> reply = process_->Exchange(Encode(request), allowance_);
@@ -129,7 +140,11 @@ std::optional<Reply> Worker::Call(const CallRequest& request) {
     return std::nullopt;
   }
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-  if (is_new) slowest_first_call_ = std::max(slowest_first_call_, took.count());
+  if (is_first) slowest_first_call_ = std::max(slowest_first_call_, took.count());
+  if (reply->status == Reply::Status::kOk) {
+    compiled_types_.insert(TypesOf(request));
+    warm_kinds_.insert(KindOf(request));
+  }
   Settle(*reply);
   return reply;
 }

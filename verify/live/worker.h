@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "verify/live/arena.h"
 #include "verify/live/open_kernel.h"
@@ -39,8 +40,8 @@ class Worker {
   bool is_loaded_ = false;
   Reply loaded_;
 
-  // The kinds of call so far, and whether the present process has had one.
-  std::map<std::string, bool> warm_;
+  std::set<std::string> compiled_types_;  // Of the calls that any process has finished.
+  std::set<std::string> warm_kinds_;      // Of those that this one has.
   double slowest_first_call_ = 0;
   bool has_hung_ = false;
   double allowance_ = 0;

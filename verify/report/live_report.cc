@@ -12,15 +12,24 @@ constexpr int64_t kShownInBrief = 25;
 constexpr size_t kShownGroups = 8;
 
 struct Group {
-  std::string text;
-  std::string first;  // The name of its first case.
+  std::string key;
+  std::string text;  // That of its first case, which is `first`.
+  std::string first;
   int64_t count = 0;
 };
 
-void Tally(const std::string& text, const CaseResult& result, std::vector<Group>& groups) {
-  auto group = std::find_if(groups.begin(), groups.end(),
-                            [&](const Group& one) { return one.text == text; });
-  if (group == groups.end()) group = groups.insert(group, {text, result.name});
+// So that sentences which differ only in their figures are one group.
+std::string WithoutNumbers(std::string text) {
+  std::erase_if(text,
+                [](char letter) { return letter == '.' || (letter >= '0' && letter <= '9'); });
+  return text;
+}
+
+void Tally(const std::string& key, const std::string& text, const CaseResult& result,
+           std::vector<Group>& groups) {
+  auto group =
+      std::find_if(groups.begin(), groups.end(), [&](const Group& one) { return one.key == key; });
+  if (group == groups.end()) group = groups.insert(group, {key, text, result.name});
   ++group->count;
 }
 
@@ -36,7 +45,7 @@ std::string GroupsText(std::string_view heading, std::vector<Group> groups) {
       continue;
     }
     lines.push_back({Text("{:4}", group.count),
-                     Text("{} ({}{})", group.text, group.first, group.count > 1 ? ", ..." : "")});
+                     Text("{}{}: {}", group.count > 1 ? "like " : "", group.first, group.text)});
   }
   if (others > 0) lines.push_back({Text("{:4}", others), "others, which --json lists"});
   return Text("{}\n{}", heading, DetailsText(lines));
@@ -61,10 +70,13 @@ std::string DigestText(std::span<const CaseResult> results) {
   std::vector<Group> notes;
   const CaseResult* closest = nullptr;
   for (const CaseResult& result : results) {
-    if (result.verdict == Verdict::kSkipped) Tally(result.summary, result, skipped);
-    if (result.verdict == Verdict::kInconclusive) Tally(result.summary, result, inconclusive);
+    const std::string& summary = result.summary;
+    if (result.verdict == Verdict::kSkipped) Tally(summary, summary, result, skipped);
+    if (result.verdict == Verdict::kInconclusive) {
+      Tally(WithoutNumbers(summary), summary, result, inconclusive);
+    }
     if (result.verdict != Verdict::kPass) continue;
-    for (const std::string& note : result.notes) Tally(note, result, notes);
+    for (const std::string& note : result.notes) Tally(WithoutNumbers(note), note, result, notes);
     if (closest == nullptr || result.worst_ratio > closest->worst_ratio) closest = &result;
   }
   std::string text = GroupsText("Skipped", skipped) + GroupsText("Inconclusive", inconclusive) +

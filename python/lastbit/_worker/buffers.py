@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,10 +43,8 @@ def map_arena(size: int) -> mmap.mmap:
 def _unbacked(size: int) -> torch.Tensor:
     """Private memory, in which only pages that are written take up room."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    try:
+    with contextlib.suppress(OSError):  # The system may have no huge pages.
         memory.madvise(mmap.MADV_NOHUGEPAGE)
-    except OSError:
-        pass  # The system has no huge pages.
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
@@ -70,7 +69,7 @@ class Buffer:
         return elements.as_strided(self.layout["shape"], self.layout["strides"], origin)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._bytes.data_ptr() < self._bytes.numel()
+        return bool(0 <= tensor.data_ptr() - self._bytes.data_ptr() < self._bytes.numel())
 
     def upload(self) -> None:
         for own, shared in self._pieces():

@@ -112,7 +112,7 @@ class Kernel:
 
     def _place(self, request: Message) -> None:
         if request["reuse"]:
-            for buffer, layout in zip(self._buffers, request["buffers"]):
+            for buffer, layout in zip(self._buffers, request["buffers"], strict=True):
                 buffer.layout = layout
         else:
             self._buffers, self._graph, self._captured = [], None, None
@@ -179,7 +179,7 @@ class Kernel:
             )
         results += [None] * (len(buffers) - len(results))
         outputs = {}
-        for name, buffer, result in zip(names, buffers, results):
+        for name, buffer, result in zip(names, buffers, results, strict=True):
             if result is None:
                 if name in self._run.parameters:
                     outputs[name] = buffer.layout["dtype"]

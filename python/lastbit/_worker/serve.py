@@ -24,7 +24,9 @@ _SHOWN_FRAMES = 3
 def _send(reply: Message) -> None:
     # The first newline ends any line that a crash cut short.
     with open(_CHANNEL_DESCRIPTOR, "wb", closefd=False) as channel:
-        channel.write(b"\n" + json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n")
+        channel.write(
+            b"\n" + json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n"
+        )
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

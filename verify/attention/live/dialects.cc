@@ -34,6 +34,17 @@ void RequireExpressible(const Case& source, const AttentionProblem& problem,
   }
 }
 
+// The reference ignores the scale of a tensor that is not quantised, so only a kernel that promises
+// to do the same is shown one.
+void DropUnusedScales(const AttentionProblem& problem, Case& source) {
+  if (problem.query_format.Bits() > 8) source.tensors.erase("q_scale");
+  const auto wide = [](const RowSource& rows) { return rows.parts.front().format.Bits() > 8; };
+  if (!wide(problem.keys) || !wide(problem.values)) return;
+  for (const char* name : {"kv_scale", "ckv_scale", "kpe_scale", "k_scale", "v_scale"}) {
+    source.tensors.erase(name);
+  }
+}
+
 // The results and splits of whichever kernel the case came from are dropped.
 Case InputsOf(Case source, const Abilities& path, const Conventions& conventions) {
   for (const char* name : {"out", "lse", "kv_split_indptr", "kv_split_starts"}) {
@@ -118,6 +129,7 @@ class Attention final : public Dialects {
     call.recorded = InputsOf(source, path, conventions);
     AttentionProblem problem = ResolveAttention(call.recorded, conventions);
     RequireExpressible(source, problem, path);
+    if (!profile.contract.ignores_unused_scales) DropUnusedScales(problem, call.recorded);
     if (NeedsTranslation(source, path)) {
       call.recorded = WithTopKLists(call.recorded, problem);
       problem = ResolveAttention(call.recorded, conventions);

@@ -67,8 +67,7 @@ void AddScale(const char* name, std::optional<float> scale, Call& call) {
   if (scale) call.inputs.push_back({name, TensorOfValues(kFp32, {1}, std::span(&*scale, 1))});
 }
 
-// A scale that the case supplies is passed on even for a tensor that is not quantised, where the
-// kernel must ignore it.
+// For a tensor that is not quantised, the scale that the kernel must ignore.
 std::optional<float> ScaleOf(const RowPart& part, const Case& source,
                              std::initializer_list<const char*> names) {
   if (part.format.Bits() <= 8) return part.scale;
@@ -116,7 +115,7 @@ void RequireTypes(const AttentionProblem& problem, const Abilities& path) {
   for (const std::string_view cache : {FormatName(problem.keys), FormatName(problem.values)}) {
     if (lists(path.kv_formats, cache) || (cache == query && lists(path.kv_formats, "same")))
       continue;
-    throw Inexpressible(Text("the kernel does not take a {} cache with {} queries", cache, query));
+    throw Inexpressible(Text("the kernel does not take {} caches with {} queries", cache, query));
   }
 }
 
@@ -125,7 +124,7 @@ void AddPackedCache(const Argument& placed, const RowSource& keys, int64_t pages
   const RowPart& part = keys.parts.front();
   const bool mxfp4 = part.format == kE2m1;
   if (!path.Takes("kv_cache") || (mxfp4 && !path.Takes("kv_scale"))) {
-    throw Inexpressible(Text("the kernel lacks the parameters of a {} cache", FormatName(keys)));
+    throw Inexpressible(Text("the kernel lacks the parameters of {} caches", FormatName(keys)));
   }
   call.attributes["kv_format"] = std::string(FormatName(keys));
   Add(placed, "kv_cache", View(part.rows, DType::kU8, pages, mxfp4 ? part.width / 2 : kDsMlaBytes),
