@@ -26,8 +26,6 @@ def test_every_16_bit_input(source, target):
     inputs = np.arange(1 << 16, dtype=np.uint16).view(TYPES[source]).astype(np.float32)
     if target == "e2m1":  # It has no NaN to give.
         inputs = inputs[~np.isnan(inputs)]
-    if target == "e8m0":  # ml_dtypes rounds these up to 2^-126, although 2^-127 is nearer.
-        inputs = inputs[~((inputs > 2.0**-127) & (inputs < 1.5 * 2.0**-127))]
     tool = LASTBIT.parent / "tests" / "round_floats"
     words = subprocess.run([tool, target], input=inputs.tobytes(), capture_output=True, check=True)
     codes, values = np.frombuffer(words.stdout, np.uint32).reshape(-1, 2).T
