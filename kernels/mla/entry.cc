@@ -1,5 +1,4 @@
 // The C interface of the CUDA and HIP libraries.
-#include <cstring>
 #include <exception>
 #include <vector>
 
@@ -11,26 +10,24 @@
 namespace lastbit::kernels {
 namespace {
 
-// Every path is offered with a block table and with top-k lists.
+// A call has either a block table or top-k lists.
+constexpr const char* kParameters =
+    "q,kv_cache,block_table,seq_lens,qo_indptr,causal,topk_indices,topk_length,sinks,q_scale,"
+    "kv_scale,kv_format,sm_scale,batch_invariant,out,lse";
+
 std::vector<LastbitCapability> ListCapabilities() {
   std::vector<LastbitCapability> capabilities;
   for (const backend::Path& path : backend::Paths()) {
-    for (const char* parameters :
-         {"q,kv_cache,block_table,seq_lens,qo_indptr,causal,sinks,q_scale,kv_scale,kv_format,"
-          "sm_scale,batch_invariant,out,lse",
-          "q,kv_cache,topk_indices,topk_length,sinks,q_scale,kv_scale,kv_format,"
-          "sm_scale,batch_invariant,out,lse"}) {
-      capabilities.push_back({.version = LASTBIT_KERNEL_VERSION,
-                              .memory = backend::Memory(),
-                              .op = "mla_attention",
-                              .parameters = parameters,
-                              .dtypes = path.dtypes,
-                              .kv_formats = path.kv_formats,
-                              .heads = nullptr,
-                              .page_sizes = nullptr,
-                              .features = "strides,graph",
-                              .profile = path.profile});
-    }
+    capabilities.push_back({.version = LASTBIT_KERNEL_VERSION,
+                            .memory = backend::Memory(),
+                            .op = "mla_attention",
+                            .parameters = kParameters,
+                            .dtypes = path.dtypes,
+                            .kv_formats = path.kv_formats,
+                            .heads = nullptr,
+                            .page_sizes = nullptr,
+                            .features = "strides,graph",
+                            .profile = path.profile});
   }
   return capabilities;
 }
