@@ -5,15 +5,43 @@ target_compile_options(lastbit_simulated_hip PRIVATE -O1 -fno-strict-aliasing -W
                                                      -Wno-psabi)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
-add_executable(kernels_test ${sources} ${PROJECT_SOURCE_DIR}/kernels/mla/plan.cc)
+set(kernels ${PROJECT_SOURCE_DIR}/kernels)
+add_executable(kernels_test ${sources} ${kernels}/mla/arguments.cc ${kernels}/mla/plan.cc)
 target_compile_options(kernels_test PRIVATE -O1)
-target_include_directories(kernels_test PRIVATE ${PROJECT_SOURCE_DIR}/kernels)
+target_include_directories(kernels_test PRIVATE ${kernels})
 target_link_libraries(kernels_test PRIVATE lastbit_verify lastbit_test_helpers)
-add_dependencies(kernels_test lastbit_simulated_hip)
 gtest_discover_tests(kernels_test DISCOVERY_MODE PRE_TEST)
 
+# A run of `lastbit verify --kernel`. It is skipped, visibly, if the library needs a GPU and has none.
+function(add_live_test name library)
+  add_test(NAME ${name} COMMAND lastbit verify --kernel ${library} --failures failures ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "GPU, and none is usable")
+endfunction()
+
+add_live_test(ExampleKernel.PassesTheSuite $<TARGET_FILE:lastbit_example> --shard 1/3)
+
+# The simulation takes about a millisecond a key, so it gets short cases of each feature.
+set(short_cases topk-holes-nan* topk-past-cache-nan empty-first-sinks* heads-17 causal-empty-rows
+                strides-sliced sinks-extreme+150 length-129-alone*)
+list(TRANSFORM short_cases PREPEND --only=)
+add_live_test(SimulatedHip.FollowsItsRecipe $<TARGET_FILE:lastbit_simulated_hip> --tier exact
+              ${short_cases})
+add_live_test(SimulatedHip.KeepsItsContract $<TARGET_FILE:lastbit_simulated_hip>
+              --only=length-129-alone* --only=empty-first-sinks*)
+
+if(TARGET lastbit_hip)
+  add_live_test(HipKernel.PassesTheSuite $<TARGET_FILE:lastbit_hip>)
+endif()
+
 if(TARGET lastbit_cuda)
-  set(kernels ${PROJECT_SOURCE_DIR}/kernels)
+  set(cuda ${PROJECT_BINARY_DIR}/kernels/cuda/liblastbit_cuda.so)
+  add_live_test(CudaKernel.PassesTheSuite ${cuda})
+  add_live_test(CudaKernel.FollowsItsRecipes ${cuda} --tier exact)
+  foreach(path 16bit fp8kv fp8 mxfp4)
+    add_live_test(CudaKernel.IsBatchInvariant/${path} ${cuda} --tier exact
+                  --profile lastbit-${path}-invariant)
+  endforeach()
+
   set(copy ${CMAKE_CURRENT_BINARY_DIR}/planted)
   file(GLOB device_sources CONFIGURE_DEPENDS ${kernels}/cuda/*.cu* ${kernels}/mla/*.h)
   add_custom_command(
