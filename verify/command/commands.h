@@ -47,6 +47,18 @@ struct ProbeOptions {
   int threads = 1;
 };
 
+struct IdentifyOptions {
+  std::vector<std::string> cases;
+  std::string kernel;
+  KernelOptions flags;
+  std::string output;
+  std::string profile;
+  bool from_scratch = false;
+  double effort = 1;
+  int threads = 1;
+};
+
+int RunIdentify(const IdentifyOptions& options);
 int RunVerify(const VerifyOptions& options);
 int RunEmulate(const EmulateOptions& options);
 int RunInspect(const std::vector<std::string>& cases, const std::string& profile);

@@ -62,12 +62,14 @@ void AddKernelFlags(CLI::App* command, KernelOptions& flags, CLI::Option* kernel
       ->group("Kernel");
 }
 
+CLI::Option* AddKernel(CLI::App* command, std::string& spec) {
+  return command->add_option("--kernel", spec, "libkernel.so, file.py:function or module:function")
+      ->type_name("SPEC")
+      ->group("Kernel");
+}
+
 void AddLive(CLI::App* command, LiveOptions& live) {
-  CLI::Option* kernel =
-      command
-          ->add_option("--kernel", live.kernel, "libkernel.so, file.py:function or module:function")
-          ->type_name("SPEC")
-          ->group("Kernel");
+  CLI::Option* kernel = AddKernel(command, live.kernel);
   AddKernelFlags(command, live.flags, kernel);
   for (CLI::Option* option : {
            AddChoice(command, "--suite", live.suite, "How thorough to be (default: quick)"),
@@ -111,6 +113,21 @@ void AddEmulate(const Grammar& grammar) {
       ->type_name("NAME[:VARIANT]");
   AddThreads(command, options->threads);
   command->callback([grammar, options] { grammar.status = RunEmulate(*options); });
+}
+
+void AddIdentify(const Grammar& grammar) {
+  auto options = std::make_shared<IdentifyOptions>();
+  CLI::App* command = grammar.app.add_subcommand("identify", "Work out a kernel's recipe");
+  command->add_option("CASE", options->cases, "Case files of one kernel, or folders of them");
+  command->add_option("-o,--output", options->output, "Where to write the profile")->required();
+  AddProfile(command, options->profile);
+  AddKernelFlags(command, options->flags, AddKernel(command, options->kernel));
+  command->add_flag("--from-scratch", options->from_scratch, "Start from no known kernel's recipe");
+  command
+      ->add_option("--effort", options->effort, "Search this many times as long before giving up")
+      ->check(CLI::Range(0.001, 1000.0));
+  AddThreads(command, options->threads);
+  command->callback([grammar, options] { grammar.status = RunIdentify(*options); });
 }
 
 void AddInspect(const Grammar& grammar) {
@@ -162,6 +179,7 @@ int Run(int argc, char** argv) {
   const Grammar grammar{app, status};
   AddVerify(grammar);
   AddEmulate(grammar);
+  AddIdentify(grammar);
   AddInspect(grammar);
   AddProfiles(grammar);
   AddFaults(grammar);

@@ -1,0 +1,22 @@
+// What `identify` found, as a profile and as a report.
+#pragma once
+
+#include <string>
+
+#include "verify/identify/identify.h"
+
+namespace lastbit {
+
+// Where the outputs came from.
+struct Provenance {
+  std::string origin;  // The files or the kernel, in a few words.
+  std::string device;  // As the cases name it, if they do.
+  std::string library;
+  Conventions conventions;
+};
+
+std::string ProfileText(const Identification& found, const Provenance& provenance);
+
+std::string ReportText(const Identification& found);
+
+}  // namespace lastbit

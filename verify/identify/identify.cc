@@ -1,0 +1,219 @@
+#include "verify/identify/identify.h"
+
+#include <algorithm>
+
+#include "support/random.h"
+#include "verify/identify/search.h"
+#include "verify/profile/profile.h"
+
+namespace lastbit {
+namespace {
+
+// In multiply-accumulates. The whole budget takes about half a minute on two cores.
+constexpr double kBudget = 5e11;
+constexpr int64_t kActiveWork = 40'000'000;
+constexpr int64_t kSettlingWork = 400'000'000;
+
+// As many of `samples` as `work` allows, and at least one, spread over their lengths.
+std::vector<Sample> Spread(std::vector<Sample> samples, int64_t work) {
+  if (samples.empty()) return {};
+  const Sample cheapest = *std::ranges::min_element(samples, {}, [](const Sample& sample) {
+    return std::pair(sample.tile.length < 2, sample.Work());
+  });
+  Random(1).Shuffle(samples);
+  std::vector<Sample> chosen;
+  for (const Sample& sample : samples) {
+    if (sample.Work() > work / 2) continue;
+    chosen.push_back(sample);
+    work -= sample.Work();
+  }
+  return chosen.empty() ? std::vector{cheapest} : chosen;
+}
+
+// The samples of one of a kernel's paths, and the recipe fitted to them.
+struct Path {
+  Recipe recipe;
+  bool started = false;
+  std::vector<Sample> whole;   // Every sample that the search may use.
+  std::vector<Sample> pool;    // Those and their sketches.
+  std::vector<Sample> active;  // Those that it tries each candidate on.
+};
+
+class Identifier {
+ public:
+  explicit Identifier(const IdentifySettings& settings)
+      : settings_(settings),
+        search_(static_cast<int64_t>(kBudget * settings.effort), settings.execution) {}
+
+  void Add(const std::vector<Sample>& samples, bool are_sketches = false) {
+    for (const Sample& sample : samples) {
+      Path& path = PathOf(sample);
+      if (!are_sketches) path.whole.push_back(sample);
+      path.pool.push_back(sample);
+      constexpr int64_t kShort = 640;
+      const bool quick = are_sketches || sample.focus == Focus::kScores;
+      if (!path.started && quick && sample.tile.length <= kShort) path.active.push_back(sample);
+    }
+  }
+
+  void Fit() {
+    for (Path* path : {&plain_, &fp8_}) {
+      if (path->pool.empty()) continue;
+      std::vector<Recipe> starts = settings_.starts;
+      if (path->started) {
+        starts = {path->recipe};
+      } else if (plain_.started) {
+        starts.insert(starts.begin(), plain_.recipe);
+      }
+      if (path->active.empty()) path->active = Spread(path->whole, kActiveWork);
+      path->recipe = search_.Fit(starts, path->active, path->pool);
+      path->started = true;
+    }
+  }
+
+  bool Exhausted() const { return search_.Exhausted(); }
+
+  Mismatch Compare(const std::vector<Sample>& samples) {
+    Mismatch total;
+    for (const Path* path : {&plain_, &fp8_}) {
+      std::vector<Sample> own = samples;
+      std::erase_if(own, [&](const Sample& sample) { return &PathOf(sample) != path; });
+      total += Compare(path->recipe, own);
+    }
+    return total;
+  }
+
+  Identification Finish(const Mismatch& held_out, bool refitted) {
+    for (Path* path : {&plain_, &fp8_}) AdoptRecordedPlan(*path);
+    Identification found;
+    found.held_out = held_out;
+    found.refitted = refitted;
+    found.searched = Compare(plain_.recipe, plain_.whole);
+    found.searched += Compare(fp8_.recipe, fp8_.whole);
+    if (plain_.started && fp8_.started) plain_.recipe.cache_scale = fp8_.recipe.cache_scale;
+    found.recipe = plain_.started ? plain_.recipe : fp8_.recipe;
+    if (fp8_.started && fp8_.recipe != found.recipe) found.fp8_cache_recipe = fp8_.recipe;
+    if (settings_.find_unsettled) found.unsettled = Unsettled();
+    return found;
+  }
+
+ private:
+  Path& PathOf(const Sample& sample) {
+    return HasFp8Cache(sample.observation->problem) ? fp8_ : plain_;
+  }
+
+  Mismatch Compare(const Recipe& recipe, std::span<const Sample> samples) const {
+    return Total(CompareEach(recipe, samples, settings_.execution.threads));
+  }
+
+  // Recorded splits hide the plan from the outputs, but show it themselves.
+  static void AdoptRecordedPlan(Path& path) {
+    std::vector<const AttentionProblem*> split;
+    for (const Sample& sample : path.whole) {
+      const AttentionProblem& problem = sample.observation->problem;
+      const size_t recorded = problem.requests[sample.tile.request].split_starts.size();
+      if (recorded == 0) return;  // This case's outputs had their say on the plan.
+      if (recorded > 1 && std::ranges::count(split, &problem) == 0) split.push_back(&problem);
+    }
+    const auto explained = [&](const Recipe& recipe) {
+      return std::ranges::count_if(split, [&](const AttentionProblem* problem) {
+        AttentionProblem unrecorded = *problem;
+        for (Request& request : unrecorded.requests) request.split_starts.clear();
+        return PlanSplits(unrecorded, recipe) == PlanSplits(*problem, recipe);
+      });
+    };
+    for (const Recipe& candidate : Candidates(path.recipe, {&AxisNamed("split_plan")})) {
+      if (explained(candidate) > explained(path.recipe)) path.recipe = candidate;
+    }
+  }
+
+  // Whether some other value on `axis` does exactly as well on every one of `samples`.
+  static bool HasRival(const Axis& axis, const Recipe& recipe, const std::vector<Sample>& samples,
+                       const std::vector<Mismatch>& own) {
+    return std::ranges::any_of(Candidates(recipe, {&axis}), [&](const Recipe& rival) {
+      Comparer comparer(rival);
+      for (size_t i = 0; i < samples.size(); ++i) {
+        if (comparer.Compare(samples[i]).differing != own[i].differing) return false;
+      }
+      return true;
+    });
+  }
+
+  std::vector<std::string> Unsettled() const {
+    const int threads = settings_.execution.threads;
+    std::vector<char> open(Axes().size(), 1);
+    for (const Path* path : {&plain_, &fp8_}) {
+      if (!path->started) continue;
+      std::vector<Sample> samples = path->active;
+      std::ranges::copy(Spread(path->pool, kSettlingWork), std::back_inserter(samples));
+      const std::vector<Mismatch> own = CompareEach(path->recipe, samples, threads);
+      ParallelFor(std::ssize(open), threads, [&](int64_t i) {
+        if (open[i] != 0 && !HasRival(Axes()[i], path->recipe, samples, own)) open[i] = 0;
+      });
+    }
+    std::vector<std::string> names;
+    for (size_t i = 0; i < open.size(); ++i) {
+      if (open[i] != 0) names.push_back(Axes()[i].name);
+    }
+    return names;
+  }
+
+  const IdentifySettings& settings_;
+  Search search_;
+  Path plain_;
+  Path fp8_;
+};
+
+std::vector<Sample> AllSamples(const Observations& observations) {
+  std::vector<Sample> samples;
+  for (const auto& seen : observations) {
+    std::ranges::copy(SamplesOf(seen), std::back_inserter(samples));
+  }
+  return samples;
+}
+
+}  // namespace
+
+Identification IdentifyFromFiles(const Observations& files, const IdentifySettings& settings) {
+  std::vector<Sample> searched;
+  std::vector<Sample> held_out;
+  for (Sample sample : AllSamples(files)) {
+    // Every fourth row, starting elsewhere in each request so that no head is always left out.
+    const std::bitset<kTileRows> held = 0x2222U << (sample.tile.request % 3);
+    const std::bitset<kTileRows> rows = sample.compared;
+    sample.compared = rows & ~held;
+    searched.push_back(sample);
+    sample.compared = rows & held;
+    if (sample.compared.any()) held_out.push_back(sample);
+  }
+  if (searched.empty()) Refuse("the cases have no rows to identify a recipe from");
+  Identifier identifier(settings);
+  identifier.Add(searched);
+  identifier.Fit();
+  const Mismatch unseen = identifier.Compare(held_out);
+  const bool refit = unseen.differing > 0 && !identifier.Exhausted();
+  if (refit) {
+    identifier.Add(held_out);
+    identifier.Fit();
+  }
+  return identifier.Finish(unseen, refit);
+}
+
+Identification IdentifyFromProbes(const std::function<Observations(int)>& probe,
+                                  const IdentifySettings& settings) {
+  constexpr int kMostRounds = 6;
+  Identifier identifier(settings);
+  Observations seen = probe(0);
+  for (int round = 1;; ++round) {
+    identifier.Add(AllSamples(seen));
+    for (const auto& observation : seen) identifier.Add(SketchesOf(*observation), true);
+    identifier.Fit();
+    seen = probe(round);
+    const Mismatch unseen = identifier.Compare(AllSamples(seen));
+    if (unseen.differing == 0 || identifier.Exhausted() || round == kMostRounds) {
+      return identifier.Finish(unseen, false);
+    }
+  }
+}
+
+}  // namespace lastbit

@@ -1,0 +1,89 @@
+#include "verify/identify/probe_kernel.h"
+
+#include <algorithm>
+
+namespace lastbit {
+namespace {
+
+// The allowed value nearest to `wanted`. An empty list allows any.
+int Nearest(const std::vector<int64_t>& allowed, int wanted) {
+  if (allowed.empty()) return wanted;
+  return static_cast<int>(
+      *std::ranges::min_element(allowed, {}, [&](int64_t x) { return std::abs(x - wanted); }));
+}
+
+bool Has(const std::vector<std::string>& list, std::string_view item) {
+  return std::ranges::count(list, item) > 0;
+}
+
+// A 16-bit cache if the path takes one, and an fp8 one if it takes that too; else whatever it
+// takes.
+std::vector<ProbeShape> ShapesFor(const Abilities& path) {
+  ProbeShape shape;
+  shape.expanded = path.op == "attention";
+  shape.sparse = !shape.expanded && !path.Takes("block_table") && !path.Takes("kv_indices") &&
+                 path.Takes("topk_indices");
+  shape.heads = Nearest(path.heads, shape.expanded ? 1 : shape.heads);
+  shape.page_size = Nearest(path.page_sizes, shape.page_size);
+  if (shape.expanded) {
+    shape.qk_width = 192;
+    shape.value_width = 128;
+  }
+  const std::string queries = Has(path.dtypes, "bf16") ? "bf16" : path.dtypes.front();
+  shape.fp8_queries = FormatNamed(queries).Bits() == 8;
+  if (shape.fp8_queries) {
+    shape.kv_format = queries;
+    return {shape};
+  }
+  shape.format = FormatNamed(queries);
+  std::vector<ProbeShape> shapes;
+  if (Has(path.kv_formats, "same") || Has(path.kv_formats, queries)) shapes.push_back(shape);
+  for (const std::string& format : path.kv_formats) {
+    const bool fp8 = format.starts_with("e") || format == "fp8_ds_mla";
+    if (shape.expanded || !(fp8 || (format == "mxfp4" && shapes.empty()))) continue;
+    shape.kv_format = format;
+    shapes.push_back(shape);
+    break;
+  }
+  return shapes;
+}
+
+}  // namespace
+
+const Abilities& AttentionPathOf(const Kernel& kernel) {
+  for (const Abilities& path : kernel.Paths()) {
+    if (path.op.ends_with("attention")) return path;
+  }
+  Refuse("only an attention kernel can be identified");
+}
+
+KernelProber::KernelProber(Kernel& kernel, const Conventions& conventions)
+    : kernel_(kernel), conventions_(conventions), shapes_(ShapesFor(AttentionPathOf(kernel))) {}
+
+void KernelProber::Observe(const Probe& probe, Observations& seen) {
+  const CallOutcome outcome = kernel_.Run({&probe.inputs, 1}, CallMode::kFresh).front();
+  if (outcome.status == CallOutcome::Status::kRan) {
+    AttentionProblem problem = ResolveAttention(outcome.completed, conventions_);
+    StoredOutputs outputs = ResolveOutputs(outcome.completed, problem);
+    seen.push_back(std::make_shared<Observation>(
+        Observation{std::move(problem), std::move(outputs), probe.focus}));
+    device_ = outcome.completed.Word("device").value_or("");
+    return;
+  }
+  if (outcome.status == CallOutcome::Status::kFailed && !probe.optional) {
+    Refuse("the kernel failed on {}: {}", probe.inputs.name, outcome.message);
+  }
+  const std::string note = Text("{} was left out: {}", probe.inputs.name, outcome.message);
+  if (!Has(notes_, note)) notes_.push_back(note);
+}
+
+Observations KernelProber::Run(int round) {
+  Observations seen;
+  for (const ProbeShape& shape : shapes_) {
+    for (const Probe& probe : MakeProbes(shape, round)) Observe(probe, seen);
+  }
+  if (seen.empty()) Refuse("the kernel ran none of the probes\n{}", Join(notes_, "\n"));
+  return seen;
+}
+
+}  // namespace lastbit
