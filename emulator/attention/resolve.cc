@@ -19,6 +19,28 @@ void ResolveSinks(const Case& source, AttentionProblem& problem) {
   }
 }
 
+// A misnamed LSE, sink or scale would otherwise change the verdict unseen.
+void NoteUnreadTensors(const Case& source, AttentionProblem& problem) {
+  constexpr std::string_view kShared =
+      " q q_nope q_pe q_scale kv_scale kv_indptr qo_indptr sinks kv_split_indptr kv_split_starts"
+      " out lse page_ids ";
+  constexpr std::string_view kExpanded = " k v k_scale v_scale ";
+  constexpr std::string_view kPaged =
+      " kv_cache ckv_cache kpe_cache ckv_scale kpe_scale block_table seq_lens kv_indices"
+      " kv_last_page_len topk_indices topk_length ";
+  const std::string_view own = source.OpName() == "attention" ? kExpanded : kPaged;
+  std::vector<std::string> unread;
+  for (const auto& [name, tensor] : source.tensors) {
+    const std::string word = Text(" {} ", name);
+    if (kShared.find(word) == std::string_view::npos && own.find(word) == std::string_view::npos) {
+      unread.push_back(Text("'{}'", name));
+    }
+  }
+  if (unread.empty()) return;
+  problem.notes.push_back(
+      Text("Not read, since {} has no such tensor: {}.", source.OpName(), Join(unread, ", ")));
+}
+
 Format ResultFormat(std::string_view name, const Tensor& tensor) {
   const Format* format = FormatOf(tensor.dtype);
   if (format == nullptr || format->Bits() < 16) {
@@ -80,6 +102,7 @@ AttentionProblem ResolveAttention(const Case& source, const Conventions& convent
   }
   ResolveSplits(source, problem);
   ResolveSinks(source, problem);
+  NoteUnreadTensors(source, problem);
 
   problem.out_format = problem.query_format.Bits() >= 16 ? problem.query_format : kBf16;
   if (const Tensor* out = source.Find("out")) {

@@ -271,10 +271,13 @@ void ResolveSplits(const Case& source, AttentionProblem& problem) {
           "tensor 'kv_split_starts' must start at 0 and not decrease, but for request {} it is {}",
           i, ShapeText(std::span(own).first(std::min<size_t>(own.size(), 16))));
     }
-    if (own.back() > std::max(request.length, problem.top_k)) {
+    // Splits of ceil(length / count) keys can start up to one key each past the end.
+    const int64_t end = std::max(request.length, problem.top_k);
+    if (own.back() > end + std::ssize(own)) {
       Refuse("tensor 'kv_split_starts' holds {}, out of range for the {} of request {}", own.back(),
              Count(request.length, "key"), i);
     }
+    for (int64_t& start : request.split_starts) start = std::min(start, end);
   }
 }
 

@@ -32,7 +32,9 @@ Format ElementFormat(const Case& source, std::string_view name, const Tensor& te
   const std::optional<KvFormat> stated = source.Choice<KvFormat>("kv_format");
   if (stated && *stated != KvFormat::kDsMla && *stated != KvFormat::kMxfp4) {
     const Format& format = *stated == KvFormat::kE4m3 ? kE4m3 : FormatNamed(Name(*stated));
-    if (format.Bits() == 8 && ElementSize(tensor.dtype) == 1) return format;
+    const Format* own = FormatOf(tensor.dtype);
+    const bool same_kind = own == nullptr || own->exponent_bits == format.exponent_bits;
+    if (format.Bits() == 8 && ElementSize(tensor.dtype) == 1 && same_kind) return format;
   }
   const Format* format = FormatOf(tensor.dtype);
   if (format == nullptr || *format == kE8m0 || *format == kE2m1) {
@@ -131,8 +133,11 @@ std::vector<RowPart> Mxfp4Parts(const Case& source, const Tensor& cache) {
 
 void RequireKeyWidth(const AttentionProblem& problem, const Geometry& geometry) {
   if (problem.keys.Width() != problem.qk_width) {
-    Refuse("shape mismatch: a query in '{}' has {} values, but a key in '{}' has {}",
-           geometry.query_tensor, problem.qk_width, geometry.cache_tensor, problem.keys.Width());
+    const bool packed =
+        problem.keys.Width() == kDsBytes || 2 * problem.keys.Width() == problem.qk_width;
+    Refuse("shape mismatch: a query in '{}' has {} values, but a key in '{}' has {}{}",
+           geometry.query_tensor, problem.qk_width, geometry.cache_tensor, problem.keys.Width(),
+           packed ? "; for a packed cache, set metadata 'kv_format'" : "");
   }
 }
 
@@ -193,8 +198,8 @@ void ResolvePagedCache(const Case& source, AttentionProblem& problem, Geometry& 
   problem.value_width =
       static_cast<int>(source.Integer("v_head_dim", 1, kWidestRow).value_or(natural));
   if (problem.value_width > problem.qk_width) {
-    Refuse("metadata 'v_head_dim' is {}, but a row of '{}' has only {} values", problem.value_width,
-           names[0], problem.qk_width);
+    Refuse("values are {} wide (set metadata 'v_head_dim'), but a row of '{}' has only {}",
+           problem.value_width, names[0], problem.qk_width);
   }
   problem.latent_width = parts.size() > 1 ? parts[0].width : problem.value_width;
 

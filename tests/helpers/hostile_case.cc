@@ -14,6 +14,7 @@ std::vector<double> DesignedScores(Scores kind, int64_t count, Random& random) {
   const double gap = random.Uniform(3, 18);
   const int64_t strong = random.Pick<int64_t>({0, count / 2, count - 1});
   const std::vector<double> levels = {0, random.Bell(), random.Bell()};
+  const int period = random.Pick({4, 16, 32, 64});
   std::vector<double> scores(count);
   for (int64_t i = 0; i < count; ++i) {
     if (kind == Scores::kNearlyFlat) scores[i] = random.Uniform() * gap / 1024;
@@ -21,6 +22,9 @@ std::vector<double> DesignedScores(Scores kind, int64_t count, Random& random) {
     if (kind == Scores::kWeakTail) scores[i] = i == strong ? gap : std::fabs(step) * random.Bell();
     if (kind == Scores::kRamp) scores[i] = step * static_cast<double>(i) * gap / 10;
     if (kind == Scores::kSorted) scores[i] = random.Bell();
+    if (kind == Scores::kSteps) {
+      scores[i] = i % period == 0 ? random.Uniform(0, 2) : scores[i - i % period] - gap / 20;
+    }
     if (kind == Scores::kSpread) scores[i] = gap * random.Bell();
   }
   if (kind == Scores::kSorted) std::sort(scores.begin(), scores.end());
@@ -41,6 +45,10 @@ void FillValues(Values kind, int64_t slots, int value_width, std::vector<float>&
       if (kind == Values::kPositive) value = std::fabs(channels[channel]) * (1 + value / 4);
       if (kind == Values::kConstant) value = channels[0];
       if (kind == Values::kPerChannel) value = channels[channel];
+      if (kind == Values::kAdjacent) {
+        value = RoundTo(channels[channel], kBf16, Rounding::kNearestEven, Overflow::kSaturate);
+        value += slot % 2 == 0 ? 0 : 2 * kBf16.HalfUlp(value);
+      }
       if (kind == Values::kPerKey) value = own;
       if (kind == Values::kCancelling) value = slot < slots / 2 ? large : value * noise - large;
       if (kind == Values::kAlternating) value = value * noise + (slot % 2 == 0 ? large : -large);
@@ -163,7 +171,7 @@ Case HostileCase(const HostileShape& shape, Random& random) {
   if (shape.sinks) {
     std::vector<float> sinks(shape.heads);
     for (float& sink : sinks) {
-      const auto near = static_cast<float>(shape.offset + random.Uniform(-2, 10));
+      const auto near = static_cast<float>(shape.offset + random.Uniform(-6, 10));
       sink = random.Pick<float>({near, near, near, 0, INFINITY, -INFINITY});
     }
     made.tensors["sinks"] = TensorOfValues(kFp32, {shape.heads}, sinks);

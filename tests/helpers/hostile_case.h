@@ -14,10 +14,12 @@ enum class Scores {
   kWeakTail,    // One strong key over many weak ones.
   kRamp,
   kSorted,
+  kSteps,   // One shape, again and again at random levels.
   kSpread,  // Over tens of natural-log units.
 };
 constexpr auto NamesOf(Scores) {
-  return Names("random", "flat", "nearly flat", "tied", "weak tail", "ramp", "sorted", "spread");
+  return Names("random", "flat", "nearly flat", "tied", "weak tail", "ramp", "sorted", "steps",
+               "spread");
 }
 
 enum class Values {
@@ -25,6 +27,7 @@ enum class Values {
   kPositive,
   kConstant,    // One number everywhere.
   kPerChannel,  // One number a channel.
+  kAdjacent,    // Two neighbouring numbers a channel, whose mean is a tie.
   kPerKey,      // One number a key.
   kCancelling,  // Large, with one sign in the first half of the keys and the other in the second.
   kAlternating,
@@ -32,7 +35,7 @@ enum class Values {
   kTiny,  // Subnormal in fp16.
 };
 constexpr auto NamesOf(Values) {
-  return Names("random", "positive", "constant", "per channel", "per key", "cancelling",
+  return Names("random", "positive", "constant", "per channel", "adjacent", "per key", "cancelling",
                "alternating", "sparse", "tiny");
 }
 

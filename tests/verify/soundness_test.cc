@@ -42,8 +42,9 @@ Contract OwnContract(const Recipe& recipe, bool splits_recorded) {
   contract.normalized_weights = false;
   contract.rounded_denominator = recipe.sum_rounded || recipe.sum_terms == SumTerms::kMatrixUnit;
   contract.min_tile = recipe.tile;
-  contract.rescale_drift =
-      recipe.rescale_exponent != Exponent::kDifference || recipe.merge == Merge::kPairwise;
+  contract.rescale_drift = recipe.rescale_exponent != Exponent::kDifference;
+  contract.pairwise_merge = recipe.merge == Merge::kPairwise;
+  contract.sink_in_maximum = false;
   if (recipe.split_plan == SplitPlan::kNone && !splits_recorded) contract.max_splits = 1;
   if (recipe.partial_type == ValueType::kFp32) contract.partials = PromisedPartials::kFp32;
   if (recipe.sink != SinkStage::kAfterRounding) contract.output_roundings = 1;
@@ -62,6 +63,10 @@ TEST(Soundness, RandomRecipesOnHostileInputsStayWithinBothBudgets) {
     Recipe recipe = RandomRecipe(random);
     const bool records_splits = random.Chance(0.3);
     if (records_splits) RecordRandomSplits(source, random);
+    if (recipe.partial_type == ValueType::kFp32 && recipe.normalized_partials && records_splits &&
+        random.Chance(0.5)) {
+      recipe.merge = Merge::kPairwise;
+    }
     if (random.Chance(0.5)) profile.contract = OwnContract(recipe, records_splits);
     const bool has_fp8_instruction =
         recipe.matrix_unit != MatrixUnit::kAmpere && recipe.matrix_unit != MatrixUnit::kCdna2;

@@ -9,12 +9,31 @@
 namespace lastbit {
 namespace {
 
+// A kernel that rounded its cache to infinity would have no finite output to judge. Only fp16 is
+// narrow enough for that to happen to values that fp32 holds.
+void DropOverflowingForms(const AttentionProblem& problem, std::span<const RowTile> tiles,
+                          std::vector<Dequantization>& forms, int threads) {
+  if (problem.query_format != kFp16) return;
+  std::vector<Dequantization> finite = forms;
+  std::erase_if(finite, [&](Dequantization form) {
+    try {
+      ParallelFor(std::ssize(tiles), threads,
+                  [&](int64_t i) { RequireFiniteOperands(problem, tiles[i], form); });
+    } catch (const InputError&) {
+      return true;
+    }
+    return false;
+  });
+  if (!finite.empty()) forms = finite;
+}
+
 // A wrong form costs a whole pass over the case, so a few tiles choose which to try first.
 std::vector<Dequantization> LikeliestFormsFirst(const AttentionProblem& problem,
                                                 std::span<const RowTile> tiles,
                                                 const StoredOutputs& outputs,
                                                 const Contract& contract, Tier tier, int threads) {
   std::vector<Dequantization> forms = DequantizationsToTry(contract, problem);
+  if (forms.size() > 1) DropOverflowingForms(problem, tiles, forms, threads);
   if (forms.size() == 1) return forms;
   constexpr size_t kSampleSize = 4;
   std::vector<RowTile> sample;
@@ -54,7 +73,8 @@ std::string FailureSummary(const AttentionProblem& problem, const Judgement& jud
 
 std::string BudgetText(const Terms& terms) {
   const Term dominant = terms.Dominant();
-  if (std::isinf(terms.Total())) return "unbounded: the contract allows any result here";
+  if (std::isinf(terms.Total()))
+    return "the range of the values: rounding could explain any result in it";
   return Text("the dominant term is {} ({:.0f}% of it)", Name(dominant),
               100 * terms[dominant] / terms.Total());
 }

@@ -31,9 +31,11 @@ struct Contract {
   bool normalized_weights = true;   // 16-bit weights may be divided by their sum first.
   bool rounded_denominator = true;  // The denominator may sum the rounded weights.
   int exp_ulps = 2;
-  int min_tile = 1;           // The fewest keys between two rescalings.
-  bool rescale_drift = true;  // A rescale factor may miss 1 although the maximum is unchanged.
-  int max_splits = 0;         // Of one row; 0 for no limit.
+  int min_tile = 1;             // The fewest keys between two rescalings.
+  bool rescale_drift = true;    // A rescale factor may miss 1 although the maximum is unchanged.
+  int max_splits = 0;           // Of one row; 0 for no limit.
+  bool pairwise_merge = true;   // Splits may be merged one at a time, through a running LSE.
+  bool sink_in_maximum = true;  // The sink may be taken for one more score.
   PromisedPartials partials = PromisedPartials::kOutput;
   int output_roundings = 2;
 
@@ -63,6 +65,8 @@ void ForEachClause(C& contract, Visit&& visit) {
   visit("min_tile", contract.min_tile);
   visit("rescale_drift", contract.rescale_drift);
   visit("max_splits", contract.max_splits);
+  visit("pairwise_merge", contract.pairwise_merge);
+  visit("sink_in_maximum", contract.sink_in_maximum);
   visit("partials", contract.partials);
   visit("output_roundings", contract.output_roundings);
   visit("lse_base", contract.conventions.lse_base);

@@ -64,11 +64,13 @@ class TileJudge {
     std::vector<float> out(problem_.value_width);
     outputs_.out.ReadElements(tile_.rows[lane], out);
     const bool excuses_nan = budget_.IsEmpty(lane) && standard_.contract.empty_rows_nan;
+    const double largest = budget_.LargestOutput(lane);
+    const double overflow = problem_.out_format.Max();
     bool excused = false;
     for (int channel = 0; channel < problem_.value_width; ++channel) {
       const size_t i = lane * out.size() + channel;
       const double reference = elements_[i].reference;
-      const double allowance = elements_[i].allowance;
+      const double allowance = Smaller(largest + std::fabs(reference), elements_[i].allowance);
       errors_[i] = out[channel] - reference;
       live_[lane] |= reference != 0;
       sees_zeros_[lane] |= std::fabs(reference) > allowance;
@@ -77,8 +79,8 @@ class TileJudge {
         continue;
       }
       // Infinity is the right rounding of a result beyond the output's range.
-      const bool overflows = std::isinf(out[channel]) && out[channel] * reference > 0 &&
-                             std::fabs(reference) > problem_.out_format.Max();
+      const bool overflows = std::isinf(out[channel]) && std::isfinite(allowance) &&
+                             std::copysign(1.0, out[channel]) * reference + allowance > overflow;
       if (!overflows && Record(Check::kOutput, lane, channel, out[channel], reference, allowance)) {
         judgement_[Check::kOutput].worst.terms = budget_.Allowance(lane, channel);
       }
@@ -96,7 +98,10 @@ class TileJudge {
         if (ValueOf(mark) == kernel) reference = kernel;
       }
     }
-    if (Record(Check::kLse, lane, 0, kernel, reference, terms.Total())) {
+    const double stored = 2 * outputs_.lse_format.UnitRoundoff();
+    const double limit =
+        budget_.LargestLseError(lane) * (1 + stored) + stored * std::fabs(reference);
+    if (Record(Check::kLse, lane, 0, kernel, reference, Smaller(limit, terms.Total()))) {
       judgement_[Check::kLse].worst.terms = terms;
     }
   }

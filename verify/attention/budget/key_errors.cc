@@ -70,16 +70,17 @@ KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const P
   });
   for (int lane = 0; lane < tile.size; ++lane) {
     if (oracle.IsEmpty(lane)) continue;
-    // A kernel whose LSE includes the sink may treat it as one more score.
-    const bool sink_is_score = problem.lse_sink == LseSink::kIncluded;
-    top_[lane] = std::max(top[lane], sink_is_score ? EffectiveSink(oracle, lane) : -DBL_MAX);
-    const double weight = top_weight_[lane] = std::exp(top_[lane] - oracle.KeyLse(lane));
-    const double sum =
-        1 + (sink_is_score ? std::exp(EffectiveSink(oracle, lane) - oracle.KeyLse(lane)) : 0);
-    subnormal_below_[lane] =
-        std::max(precision.weight_normal * weight, precision.normalized_normal * sum);
-    subnormal_loss_[lane] =
-        std::max(precision.weight_lost * weight, precision.normalized_lost * sum);
+    const double lse = oracle.KeyLse(lane);
+    const double sink = contract.sink_in_maximum ? EffectiveSink(oracle, lane) : -DBL_MAX;
+    top_[lane] = std::max(top[lane], sink);
+    top_weight_[lane] = std::exp(top_[lane] - lse);
+    const double sum = precision.normalizes_weights ? 1 + std::exp(sink - lse) : 0;
+    subnormal_below_[lane] = precision.weight_normal * std::max(top_weight_[lane], sum);
+    // No contract lets a unit flush weights that the sink or normalising has made smaller: on a
+    // long row that would drop them all.
+    const double flushed =
+        precision.flushes_weights ? precision.weight_normal * std::exp(top[lane] - lse) : 0;
+    subnormal_loss_[lane] = std::max(precision.weight_roundoff * subnormal_below_[lane], flushed);
   }
 }
 

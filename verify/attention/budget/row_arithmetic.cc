@@ -21,6 +21,10 @@ constexpr double kLazyHeadroom = 8 * std::numbers::ln2;
 // scale, a merge weight and a sink factor; the operand's own scale and product round once each.
 constexpr double kRoundingsOutsideChain = 2 * 4 + 3 + 2;
 
+// What `pairwise_merge` allows when splits are not recorded: this many, or more if that long.
+constexpr double kPairwiseSplits = 32;
+constexpr double kPairwiseSplitLength = 64;
+
 // The errors of a running sum over keys.
 struct ChainCost {
   double per_key = 0;
@@ -113,11 +117,8 @@ Precision PrecisionOf(const Contract& contract, const AttentionProblem& problem)
   const Format weights = precision.weights = PromisedWeightFormat(contract, problem);
   precision.weight_roundoff = weights.UnitRoundoff();
   precision.weight_normal = weights.MinNormal() / contract.weight_scale;
-  precision.weight_lost = precision.weight_normal * (flushes(weights) ? 1 : weights.UnitRoundoff());
-  if (contract.normalized_weights && weights.Bits() == 16) {
-    precision.normalized_normal = precision.weight_normal;
-    precision.normalized_lost = precision.weight_normal * weights.UnitRoundoff();
-  }
+  precision.flushes_weights = flushes(weights);
+  precision.normalizes_weights = contract.normalized_weights && weights.Bits() == 16;
   precision.flush_below = flushes(problem.query_format) ? kFp16.MinNormal() : 0;
   precision.query_normal = SmallestNormalOf(problem.queries, problem.query_format).fixed;
   precision.key_normal = SmallestNormalOf(problem.keys, problem.query_format);
@@ -150,7 +151,11 @@ RowArithmetic ArithmeticOf(const Contract& contract, const Precision& precision,
   row.denominator = std::expm1(ChainError(either, splits) + either.fixed + unshared + 2 * kU32);
 
   row.exponentials = (factors + 1) * precision.exp_error;
-  row.maximum_roundings = 1;
+  if (contract.pairwise_merge) {
+    const double unrecorded = std::max(kPairwiseSplits, splits.longest / kPairwiseSplitLength);
+    row.merge_steps = splits.known ? splits.count : std::min(splits.count, unrecorded);
+  }
+  row.maximum_roundings = 1 + row.merge_steps;
   if (contract.rescale_drift)
     row.maximum_roundings += matrix_tiles + (splits.known ? splits.count : 1);
   row.log_range =

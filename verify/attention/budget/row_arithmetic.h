@@ -19,13 +19,12 @@ struct SmallestNormal {
 // What depends on the contract and the case's types.
 struct Precision {
   Format weights = kFp32;
-  double weight_roundoff = 0;    // u_w
-  double weight_normal = 0;      // A weight below this share of the largest may be subnormal.
-  double weight_lost = 0;        // What such a weight can lose, as a share of the largest.
-  double normalized_normal = 0;  // The same two as shares of the sum; 0 if never normalised first.
-  double normalized_lost = 0;
-  double flush_below = 0;   // fp16 operands under this may be dropped; 0 if none are.
-  double query_normal = 0;  // The smallest normal query element, with its scale.
+  double weight_roundoff = 0;       // u_w
+  double weight_normal = 0;         // A weight below this share of the largest may be subnormal.
+  bool flushes_weights = false;     // Such a weight may be dropped, and not just rounded.
+  bool normalizes_weights = false;  // The largest may be the sum of all.
+  double flush_below = 0;           // fp16 operands under this may be dropped; 0 if none are.
+  double query_normal = 0;          // The smallest normal query element, with its scale.
   SmallestNormal key_normal;
   SmallestNormal value_normal;
   double exp_error = 0;  // Relative, for one exponential.
@@ -41,6 +40,7 @@ struct RowArithmetic {
   double exponentials = 0;  // Of each weight, from its own exp and every factor applied later.
   double maximum_roundings =
       0;                        // rho: roundings the size of a score that reach a weight's exponent
+  double merge_steps = 0;       // How often a running LSE is rounded.
   double log_range = 0;         // Lambda: bounds the log of any denominator
   double partial_roundoff = 0;  // u_p, or 0 if no partial output is narrowed.
 };

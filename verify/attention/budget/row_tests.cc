@@ -49,6 +49,7 @@ Directions DirectionsOf(const TileBudget& budget, std::span<const double> errors
 struct KeywiseSums {
   PerDirection<double> certain = {};    // Shifted and underflowing weights.
   PerDirection<double> roundable = {};  // sum p h: what weight rounding acts on.
+  PerDirection<double> scatter = {};    // sum p |g - g of the reference|
 };
 
 // Also writes p h of each key, along the bias direction, to `bias_sizes`.
@@ -80,6 +81,7 @@ KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int6
 
     PerDirection<float> certain = {};
     PerDirection<float> roundable = {};
+    PerDirection<float> scatter = {};
     Vectorized([&] {
       for (int key = 0; key < count; ++key) {
         float* sizes = &bias_sizes[(first + key) * kTileRows];
@@ -98,6 +100,7 @@ KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int6
                                   (u * keys.shift[i] + keys.underflow[i]) * size;
             sizes[lane] = keys.narrow_weights[i] * size;  // The bias group writes last.
             roundable[direction] += sizes[lane];
+            scatter[direction] += keys.narrow_weights[i] * (low_centred + high_centred);
           }
         }
       }
@@ -105,6 +108,7 @@ KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int6
     for (int i = 0; i < kDirections; ++i) {
       sums.certain[i] += certain[i];
       sums.roundable[i] += roundable[i];
+      sums.scatter[i] += scatter[i];
     }
   });
   return sums;
@@ -142,12 +146,6 @@ ChannelwiseSums SumChannels(const TileBudget& budget, const Directions& directio
     // test does not need to know. The bias test takes the cancelling part at its worst.
     const double partial =
         test == Test::kSize ? element.partial_total : element.partial_uncancelled;
-    const double spread = test == Test::kSize ? element.partial_spread : partial;
-    const double last = std::min(format.HalfUlp(std::fabs(element.reference) + element.allowance),
-                                 element.output_rounding);
-    const double earlier = element.output_rounding - last;
-    const double own_variance =
-        kUniformDeviation * kUniformDeviation * (spread * spread + earlier * earlier + last * last);
     // Subnormal outputs share one grid, so their significands say nothing of ties.
     const bool subnormal = std::fabs(element.reference) < format.MinNormal();
     const int tie_class = subnormal ? 0 : TieClass(element.reference, format);
@@ -155,11 +153,19 @@ ChannelwiseSums SumChannels(const TileBudget& budget, const Directions& directio
     sums.error += component * errors[i];
     sums.certain += length * (element.own_error + (element.partial_total - partial) +
                               per_allowance * element.allowance);
-    sums.roundings.worst += length * (partial + element.output_rounding);
     if (test == Test::kBias) {
-      classes.Add(tie_class, length * std::sqrt(own_variance));
+      const double last = std::min(format.HalfUlp(std::fabs(element.reference) + element.allowance),
+                                   element.output_rounding);
+      const double earlier = element.output_rounding - last;
+      sums.roundings.worst += length * (partial + element.output_rounding);
+      classes.Add(tie_class, length * kUniformDeviation *
+                                 std::sqrt(partial * partial + earlier * earlier + last * last));
     } else {
-      const double scaled = own_variance / (element.allowance * element.allowance);
+      // Every output may lie halfway between two numbers, as the mean of two keys often does.
+      sums.certain += length * element.output_rounding;
+      sums.roundings.worst += length * partial;
+      const double deviation = kUniformDeviation * element.partial_spread / element.allowance;
+      const double scaled = deviation * deviation;
       classes.Add(tie_class, scaled);
       variance += scaled;
       squared_length += (length * element.allowance) * (length * element.allowance);
@@ -199,9 +205,11 @@ PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> err
       const int direction = test == Test::kSize ? lane : kTileRows + lane;
       double certain = 0;
       double roundable = 0;
+      double scatter = 0;
       for (const KeywiseSums& chunk : chunks) {
         certain += chunk.certain[direction];
         roundable += chunk.roundable[direction];
+        scatter += chunk.scatter[direction];
       }
       const double u = factors.gain * budget.WeightRoundoff();
       const Scatter weights = {u * roundable, test == Test::kBias
@@ -212,9 +220,15 @@ PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> err
       const double low = directions.reference[0][direction];
       const double high = directions.reference[1][direction];
       const double scaling = factors.gain * factors.sum_error + factors.sink_error + factors.common;
-      const double allowance = factors.gain * certain + channels.certain +
-                               scaling * (std::fabs(low) + std::fabs(high)) +
-                               Reach(weights, channels.roundings);
+      const double length = std::fabs(low) + std::fabs(high);
+      // Values and rounded partials lie on the output's grid. Where the other keys and the sink
+      // barely move one, rounding moves it back, the same way in every channel.
+      const double moved = factors.key_share * scatter + (1 - factors.key_share) * length;
+      const double roundings =
+          std::min(Reach(weights, channels.roundings) + (test == Test::kBias ? moved : 0),
+                   Reach(weights) + channels.roundings.worst);
+      const double allowance =
+          factors.gain * certain + channels.certain + scaling * length + roundings;
       (test == Test::kSize ? results[lane].size : results[lane].bias) = {
           channels.error, std::isnan(allowance) ? INFINITY : allowance * (1 + kEvaluationError),
           low + high};

@@ -33,44 +33,59 @@ TieSums::Totals TieSums::Take() {
 }
 
 WeightTies::WeightTies(const TileOracle& oracle, const Format& weights)
-    : class_count_(ClassCount(oracle.Tile().length, weights)),
-      classes_(oracle.Tile().length * kTileRows),
-      class_weights_(EmptySums()) {
-  const int mask = class_count_ - 1;
+    : class_count_(ClassCount(oracle.Tile().length, weights)), class_weights_(EmptySums()) {
+  for (Array<uint16_t>& classes : classes_) classes.resize(oracle.Tile().length * kTileRows);
+  const auto place = [weights, mask = class_count_ - 1](double value, int lane) {
+    return static_cast<uint16_t>((TieClass(value, weights) & mask) * kTileRows + lane);
+  };
   PerLane<double> best = {};
-  PerLane<double> inverse_before;
-  inverse_before.fill(1);
+  PerLane<double> block_before;
+  PerLane<double> key_before;
+  block_before.fill(1);
+  key_before.fill(1);
   ForEachBlock(0, oracle.Tile().length, [&](int64_t first, int count) {
     double block[kBlockElements];
+    float sizes[kBlockElements];
     oracle.Weights(first, count, block);
     PerLane<double> block_best = {};
-    for (int i = 0; i < count * kTileRows; ++i) {
-      const int lane = i % kTileRows;
-      const size_t index = first * kTileRows + i;
-      classes_[index] = {
-          static_cast<uint16_t>(TieClass(block[i], weights) & mask),
-          static_cast<uint16_t>(TieClass(block[i] * inverse_before[lane], weights) & mask)};
-      if (block[i] < kNegligibleWeight) continue;
-      Add(index, static_cast<float>(block[i]), class_weights_);
-      block_best[lane] = std::max(block_best[lane], block[i]);
-    }
+    Vectorized([&] {
+      for (int base = 0; base < count * kTileRows; base += kTileRows) {
+        uint16_t* by_score = &classes_[0][first * kTileRows + base];
+        uint16_t* by_block = &classes_[1][first * kTileRows + base];
+        uint16_t* by_key = &classes_[2][first * kTileRows + base];
+#pragma omp simd
+        for (int lane = 0; lane < kTileRows; ++lane) {
+          const double weight = block[base + lane];
+          const double before = key_before[lane];
+          by_score[lane] = place(weight, lane);
+          by_block[lane] = place(weight / block_before[lane], lane);
+          by_key[lane] = place(weight / before, lane);
+          const double counted = weight >= kNegligibleWeight ? weight : 0;
+          sizes[base + lane] = static_cast<float>(counted);
+          key_before[lane] = counted > 0 ? counted : before;
+          block_best[lane] = Larger(block_best[lane], counted);
+        }
+      }
+    });
+    Add(first * kTileRows, std::span(sizes).first(count * kTileRows), class_weights_);
     for (int lane = 0; lane < kTileRows; ++lane) {
       best[lane] = std::max(best[lane], block_best[lane]);
-      if (block_best[lane] > kInsignificant * best[lane])
-        inverse_before[lane] = 1 / block_best[lane];
+      if (block_best[lane] > kInsignificant * best[lane]) block_before[lane] = block_best[lane];
     }
   });
   weight_spread_ = Spread(class_weights_);
 }
 
 WeightTies::ClassSums WeightTies::EmptySums() const {
-  const size_t size = static_cast<size_t>(class_count_) * kTileRows;
-  return {Array<float>(size), Array<float>(size)};
+  ClassSums sums;
+  sums.fill(Array<float>(static_cast<size_t>(class_count_) * kTileRows));
+  return sums;
 }
 
-inline void WeightTies::Add(size_t index, float size, ClassSums& sums) const {
-  for (int classing = 0; classing < 2; ++classing) {
-    sums[classing][size_t{classes_[index][classing]} * kTileRows + index % kTileRows] += size;
+void WeightTies::Add(size_t first, std::span<const float> sizes, ClassSums& sums) const {
+  for (int classing = 0; classing < kClassings; ++classing) {
+    const uint16_t* places = classes_[classing].data() + first;
+    for (size_t i = 0; i < sizes.size(); ++i) sums[classing][places[i]] += sizes[i];
   }
 }
 
@@ -92,7 +107,7 @@ PerLane<double> WeightTies::Spread(const ClassSums& sums) {
 
 PerLane<double> WeightTies::RootSumSquare(std::span<const float> sizes) const {
   ClassSums sums = EmptySums();
-  for (size_t i = 0; i < sizes.size(); ++i) Add(i, sizes[i], sums);
+  Add(0, sizes, sums);
   return Spread(sums);
 }
 

@@ -46,35 +46,39 @@ class TieSums {
   std::vector<int> used_;
 };
 
-// A weight is rounded as exp(score - some maximum). Keys are classed twice: by score, for those
-// that meet the same maximum, and by score less the maximum of the keys just before, for those
-// that meet a moving maximum in the same way, as on a ramp.
+// A weight is rounded as exp(score - some maximum). Keys are classed three times: by score, for
+// those that meet the same maximum; by score less the maximum of the block before, for those that
+// meet a moving maximum alike, as on a ramp; and by score less the key before, for a pattern that
+// repeats at other levels.
 class WeightTies {
  public:
   WeightTies(const TileOracle& oracle, const Format& weights);
 
-  // The total weight of the heavier of the two classes of the key at [position][lane].
+  // The total weight of the heaviest class of the key at [position][lane].
   float ClassWeight(size_t index) const {
-    const size_t lane = index % kTileRows;
-    return std::max(class_weights_[0][size_t{classes_[index][0]} * kTileRows + lane],
-                    class_weights_[1][size_t{classes_[index][1]} * kTileRows + lane]);
+    float heaviest = 0;
+    for (int classing = 0; classing < kClassings; ++classing) {
+      heaviest = std::max(heaviest, class_weights_[classing][classes_[classing][index]]);
+    }
+    return heaviest;
   }
 
   // The root of the sum over classes of (the sum of `sizes` in the class)^2, by whichever classing
-  // gives more.
+  // gives most.
   PerLane<double> RootSumSquare(std::span<const float> sizes) const;
 
   // The same of the weights themselves.
   double WeightRootSumSquare(int lane) const { return weight_spread_[lane]; }
 
  private:
-  using ClassSums = std::array<Array<float>, 2>;
+  static constexpr int kClassings = 3;
+  using ClassSums = std::array<Array<float>, kClassings>;  // Each is [class][lane].
   ClassSums EmptySums() const;
-  void Add(size_t index, float size, ClassSums& sums) const;
+  void Add(size_t first, std::span<const float> sizes, ClassSums& sums) const;
   static PerLane<double> Spread(const ClassSums& sums);
 
   int class_count_;
-  std::vector<std::array<uint16_t, 2>> classes_;
+  std::array<Array<uint16_t>, kClassings> classes_;  // Each key's place in ClassSums.
   ClassSums class_weights_;
   PerLane<double> weight_spread_ = {};
 };

@@ -85,12 +85,14 @@ RowFactors TileBudget::FactorsOf(int lane) const {
   // A sink applied afterwards does the same once more.
   const double steps = oracle_.Problem().sinks.empty() ? 1 : 2;
   const double lse_step = LseFormationError(Magnitude(lane), row.log_range) + precision_.exp_error;
-  factors.common = std::expm1(steps * lse_step);
+  // So does each step of a pairwise merge: an add, a logarithm near 0 and two exponentials.
+  const double pairwise_step = kU32 * (Magnitude(lane) + 8) + 2 * precision_.exp_error;
+  factors.common = std::expm1(steps * lse_step + row.merge_steps * pairwise_step);
 
   const double weight = keys_.TopWeight(lane) + totals.shift[lane];
   const double value_normal = precision_.value_normal.Given(sums_.largest_value);
   const double weight_normal =
-      std::max(precision_.weight_normal * weight, precision_.normalized_normal);
+      precision_.weight_normal * std::max(weight, precision_.normalizes_weights ? 1.0 : 0.0);
   factors.lift = std::min(weight_normal, Pow2(precision_.weights.fraction_bits + 1)) *
                      (sums_.largest_value + value_normal) +
                  std::min(weight, 1 + totals.shift[lane]) * value_normal;
@@ -206,6 +208,27 @@ Terms TileBudget::Allowance(int lane, int channel) const {
     }
   }
   return elements;
+}
+
+// However wrong the scores are, the output is a mean of the values. Rounding at most doubles a
+// subnormal weight.
+double TileBudget::LargestOutput(int lane) const {
+  const RowArithmetic& row = keys_.Arithmetic(lane);
+  const Format& format = oracle_.Problem().out_format;
+  const double roundings = std::pow(1 + format.UnitRoundoff(), contract_.output_roundings + 1);
+  const double growth = (1 + row.value_chain + row.value_once) * (1 + factors_[lane].common) /
+                        std::max(1 - row.denominator, 0.0);
+  return 2 * growth * roundings * (sums_.largest_value + format.MinNormal());
+}
+
+// Likewise the denominator lies between the largest weight and n times that.
+double TileBudget::LargestLseError(int lane) const {
+  if (IsEmpty(lane)) return INFINITY;
+  const RowArithmetic& row = keys_.Arithmetic(lane);
+  const double error = std::fabs(keys_.Top(lane) - oracle_.KeyLse(lane)) + 2 * row.log_range +
+                       SinkExponentError(lane) +
+                       2 * LseFormationError(Magnitude(lane), row.log_range);
+  return error * LseUnit(oracle_.Problem());
 }
 
 Terms TileBudget::LseAllowance(int lane, const Format& stored_as) const {

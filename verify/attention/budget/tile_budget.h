@@ -56,6 +56,9 @@ class TileBudget {
   // Laid out [lane][channel].
   std::vector<Element> Elements() const;
   Terms LseAllowance(int lane, const Format& stored_as) const;
+  // Limits that hold even where the allowances are infinite. The second leaves out storage.
+  double LargestOutput(int lane) const;
+  double LargestLseError(int lane) const;
 
   // The pieces, for the row tests.
   const TileOracle& Oracle() const { return oracle_; }

@@ -90,7 +90,7 @@ void Design::Latent(int64_t position, int64_t length, int64_t strand, Random& ra
     if (channel % 32 == 0) size = random.Pick({0.3, 0.6, 1.2, 2.2});
     latent[channel] = static_cast<float>(scenario_.values == Values::kDense
                                              ? size * random.Bell()
-                                             : side * levels_[channel] + random.Bell() / 16);
+                                             : side * levels_[channel] + random.Bell() / 48);
   }
 }
 
