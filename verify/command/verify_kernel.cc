@@ -9,6 +9,7 @@
 #include "verify/faults/diagnosis.h"
 #include "verify/faults/emulated_kernel.h"
 #include "verify/faults/shrink.h"
+#include "verify/live/isolate.h"
 #include "verify/live/paths.h"
 #include "verify/live/saved_trial.h"
 #include "verify/live/selection.h"
@@ -101,6 +102,14 @@ class TrialQueue {
     return trial;
   }
 
+  // The trials before the one last handed out, whose makers may be run until the next is.
+  std::vector<Trial> Earlier() const {
+    if (calls_.valid()) calls_.wait();
+    std::vector<Trial> earlier;
+    for (const SavedTrial& saved : trials_.first(next_ - 1)) earlier.push_back(saved.trial);
+    return earlier;
+  }
+
  private:
   void Start() {
     if (next_ == trials_.size() || !trials_[next_].trial.make) return;
@@ -117,7 +126,9 @@ class TrialQueue {
 std::vector<std::string> ShrinkAndSave(TrialRun& run, Kernel& kernel, const Profile& profile,
                                        const VerifyOptions& options) {
   const std::optional<TrialRun> shrunk = Shrink(kernel, run, profile, {options.threads});
-  if (!shrunk) return SaveTrial(run, options.live.failures);
+  if (!shrunk || !Isolator(kernel, {options.threads}).Recurs(*shrunk, profile)) {
+    return SaveTrial(run, options.live.failures);
+  }
   const Case& smallest = shrunk->calls.front().completed;
   std::vector<std::string> sizes;
   for (const Detail& detail : OpNamed(smallest.OpName()).Describe(smallest, profile)) {
@@ -151,6 +162,7 @@ std::vector<CaseResult> VerifyKernel(const VerifyOptions& options) {
   TrialQueue queue(campaign.trials, options.threads);
   ProgressBar bar(std::ssize(campaign.trials));
   std::vector<CaseResult> results;
+  Isolator isolator(*campaign.kernel, {options.threads});
   Diagnostician diagnostician;
   int64_t findings = 0;
   int time_outs = 0;
@@ -172,6 +184,9 @@ std::vector<CaseResult> VerifyKernel(const VerifyOptions& options) {
     if (!origin.files.empty()) result.path = origin.files.back();
     const bool is_finding = result.verdict == Verdict::kFail || result.verdict == Verdict::kError;
     findings += is_finding ? 1 : 0;
+    if (result.verdict == Verdict::kFail && origin.files.empty() && IsShownInFull(findings)) {
+      isolator.Isolate(run, queue.Earlier(), profile);
+    }
     diagnostician.Diagnose(run, profile, execution);
     if (result.verdict == Verdict::kFail) FollowUp(run, origin, findings, campaign, options);
     if (is_finding || !origin.files.empty()) {

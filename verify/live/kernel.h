@@ -42,6 +42,9 @@ class Kernel {
   // Makes the calls in order, and returns an outcome for each. The kernel keeps whatever state it
   // has from one call to the next. Cases may be in any dialect, and are laid out anew for it.
   virtual std::vector<CallOutcome> Run(std::span<const Case> calls, CallMode mode) = 0;
+
+  // Makes it forget any state that outlasts a sequence.
+  virtual void Restart() {}
 };
 
 }  // namespace lastbit

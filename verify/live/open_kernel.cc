@@ -56,6 +56,8 @@ class ProcessKernel final : public Kernel {
 
   const std::vector<Abilities>& Paths() const override { return paths_; }
 
+  void Restart() override { worker_.Unload(); }
+
   std::vector<CallOutcome> Run(std::span<const Case> calls, CallMode mode) override {
     std::vector<CallOutcome> outcomes(calls.size());
     const std::vector<std::optional<PreparedCall>> prepared = PrepareAll(calls, mode, outcomes);

@@ -20,6 +20,9 @@ struct LoadRequest {
   std::string device;  // "cpu", "cuda", or empty for the kernel's choice.
 };
 
+// Ends a Python kernel's process, and keeps the one that forked it.
+inline constexpr std::string_view kUnloadRequest = "{\"request\": \"unload\"}\n";
+
 struct CallRequest {
   int capability = 0;
   std::string op;

@@ -18,7 +18,9 @@ constexpr double kExitTime = 30;
 
 // Installs the worker's modules from the channel, so that the interpreter needs no lastbit.
 constexpr std::string_view kBootstrap = R"(# lastbit worker
-import importlib.util, sys, types
+import importlib.util, os, sys, types
+# Idle threads that spin would take the processors that judge the kernel's results.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not importlib.util.find_spec("torch"):
     sys.exit(sys.executable + " has no PyTorch: install it, or choose another with --python")
 channel = open(3, "rb", closefd=False)
@@ -99,6 +101,15 @@ Reply Worker::Load() {
   is_loaded_ = true;
   Settle(reply);
   return reply;
+}
+
+void Worker::Unload() {
+  if (!std::exchange(is_loaded_, false)) return;
+  if (preamble_.empty()) {
+    process_.reset();
+  } else {
+    process_->Exchange(kUnloadRequest, kExitTime);
+  }
 }
 
 void Worker::Settle(Reply& reply) {

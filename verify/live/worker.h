@@ -26,6 +26,9 @@ class Worker {
   std::optional<Reply> Call(const CallRequest& request);
   double LastAllowance() const { return allowance_; }
 
+  // Ends the kernel's process, so that the next call starts another.
+  void Unload();
+
  private:
   Reply Load();
   // Turns kEnded into a failure, and waits for the end of a process that reported one.

@@ -60,8 +60,10 @@ def _serve_kernel(load: Message, channel: BinaryIO) -> NoReturn:
     try:
         kernel = Kernel(load["spec"], load["device"])
         _send(kernel.describe())
-        for line in channel:
-            _send(_answer(kernel, json.loads(line)))
+        for request in map(json.loads, channel):
+            if request["request"] == "unload":
+                break
+            _send(_answer(kernel, request))
     except BaseException as error:  # sys.exit too.
         _send(_failure(error))
     finally:

@@ -9,10 +9,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from command import LASTBIT, save
 
-ROOT = Path(__file__).parents[3]
-LASTBIT = Path(os.environ.get("LASTBIT", ROOT / "build/lastbit")).absolute()
 KERNELS = Path(__file__).parent / "kernels"
 
 
@@ -61,8 +59,7 @@ def write_case(path, heads=2, lengths=(20, 5), tensors=None, **metadata):
         "seq_lens": np.array(lengths),
     }
     path = path.with_suffix(".safetensors")
-    save_file(inputs | (tensors or {}), path, {"sm_scale": "0.07"} | metadata)
-    return path
+    return save(path, inputs | (tensors or {}), {"sm_scale": "0.07"} | metadata)
 
 
 def write_huge_case(path, heads=2):

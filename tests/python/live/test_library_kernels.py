@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import LASTBIT, verify, write_case, write_huge_case, write_sequence
-from safetensors import safe_open
+from command import LASTBIT, load
+from harness import verify, write_case, write_huge_case, write_sequence
 
 EXAMPLE = LASTBIT.parent / "kernels/liblastbit_example.so"
 KERNEL = LASTBIT.parent / "tests/live/libtest_kernel.so"
@@ -80,9 +80,8 @@ def test_a_gpu_failure_is_saved_with_its_device(tmp_path):
     variables = on("cuda", tmp_path) | {"TEST_MISDEED": "illegal-access"}
     run = verify(tmp_path, KERNEL, "--heads", 3, "--only", "strides-sliced", **variables)
     assert "illegal access" in run.message("strides-sliced")
-    with safe_open(tmp_path / run.cases["strides-sliced"]["path"], "np") as saved:
-        assert saved.metadata()["device"] == "Mock GPU 0"
-        assert saved.metadata()["processor_count"] == "7"
+    _, metadata = load(tmp_path / run.cases["strides-sliced"]["path"])
+    assert (metadata["device"], metadata["processor_count"]) == ("Mock GPU 0", "7")
 
 
 def test_lengths_frozen_in_a_graph_fail_only_in_place(tmp_path):

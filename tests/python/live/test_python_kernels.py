@@ -1,7 +1,8 @@
 """Python functions as kernels."""
 
 import pytest
-from harness import KERNELS, ROOT, verify, write_case, write_huge_case, write_sequence
+from command import ROOT
+from harness import KERNELS, verify, write_case, write_huge_case, write_sequence
 
 torch = pytest.importorskip("torch")
 
@@ -98,6 +99,15 @@ def test_sequences(tmp_path, promised):
     assert "not repeatable" in str(run.cases["varying"])
     addresses = set(run.stderr.splitlines())
     assert [sum(f"with {heads} heads" in line for line in addresses) for heads in (1, 2)] == [2, 1]
+
+
+def test_a_failure_caused_by_an_earlier_trial_is_saved_with_it(tmp_path):
+    kernel = f"{KERNELS}/unruly.py:plans_by_shape"
+    chosen = ["--only", "strides-sliced", "--only", "topk-", "--only", "sequence-smaller-batch"]
+    run = verify(tmp_path, kernel, *chosen, *CPU)
+    assert run.verdicts()["sequence-smaller-batch"] == "fail"
+    assert "fails after 'strides-sliced'" in run.stdout
+    assert verify(tmp_path, kernel, "lastbit-failures", *CPU).status == 1
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 1), (["--lse-base", "2"], 0)])

@@ -95,6 +95,14 @@ class Stateful:
 stateful = Stateful()
 
 
+lengths_by_shape = {}
+
+
+def plans_by_shape(q, kv_cache, block_table, seq_lens, qo_indptr, sm_scale, causal):
+    lengths = lengths_by_shape.setdefault(seq_lens.shape, seq_lens.clone())
+    return plain(q, kv_cache, block_table, lengths, qo_indptr, sm_scale, causal)
+
+
 def base_two(q, kv_cache, block_table, seq_lens, qo_indptr, sm_scale, causal, sinks, kv_scale):
     assert (type(sm_scale), causal, sinks, kv_scale) == (float, False, None, None)
     assert block_table.dtype == seq_lens.dtype == qo_indptr.dtype == torch.int32
