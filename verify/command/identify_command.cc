@@ -74,7 +74,7 @@ Identification IdentifyKernel(const IdentifyOptions& options, const std::optiona
   KernelOptions flags = options.flags;
   flags.profile = chosen;
   flags.echo = Relay;
-  std::unique_ptr<Kernel> kernel = OpenEmulatedKernel(options.kernel, chosen, options.threads);
+  std::unique_ptr<Kernel> kernel = OpenEmulatedKernel(options.kernel, flags, options.threads);
   if (!kernel) kernel = OpenKernel(options.kernel, flags);
   const Abilities& path = AttentionPathOf(*kernel);
   const Conventions conventions = ProfileOfPath(path, flags).contract.conventions;
