@@ -75,13 +75,14 @@ std::string BudgetText(const Terms& terms) {
   const Term dominant = terms.Dominant();
   if (std::isinf(terms.Total()))
     return "the range of the values: rounding could explain any result in it";
-  return Text("the dominant term is {} ({:.0f}% of it)", Name(dominant),
+  return Text("its dominant term is {} ({:.0f}% of the allowance)", Name(dominant),
               100 * terms[dominant] / terms.Total());
 }
 
 void DescribeElement(const AttentionProblem& problem, const std::string& place,
                      const Comparison& worst, const Format& format, std::vector<Detail>& details) {
-  details.push_back({"worst", Text("{}  ({})", place, RequestText(problem, worst.row))});
+  details.push_back({worst.ratio > 1 ? "worst" : "closest",
+                     Text("{}  ({})", place, RequestText(problem, worst.row))});
   details.push_back({"kernel", WordText(worst.kernel, format)});
   details.push_back({"reference", Text("{:.9g}", worst.reference)});
   if (worst.allowance == 0) {

@@ -77,7 +77,12 @@ Dimension Masks(const Planner& planner) {
   return levels;
 }
 
-std::vector<Dimension> Dimensions(const Planner& planner, bool longer) {
+std::vector<Dimension> Dimensions(const Planner& planner, int round) {
+  // Rounds take turns at longer rows and at more heads; both at once would cost too much.
+  const bool longer = round % 2 == 1;
+  std::vector<int> heads = {1, 5, 16, planner.Expanded() ? 3 : 24};
+  if (round > 0 && !longer && !planner.Expanded()) heads = {8, 32, 64, 128};
+  for (int& count : heads) count = planner.Heads(count);
   std::vector<Dimension> dimensions = {
       ScoreShapes(),
       Batches(longer),
@@ -85,8 +90,7 @@ std::vector<Dimension> Dimensions(const Planner& planner, bool longer) {
       Setting<double>(&Scenario::score_offset, {0, 0, 120, -120, -2000}),
       Setting<Values>(&Scenario::values, {Values::kWitness, Values::kWitness, Values::kDense}),
       Setting(&Scenario::types, planner.AllTypes()),
-      Setting<int>(&Scenario::heads, {planner.Heads(1), planner.Heads(5), planner.Heads(16),
-                                      planner.Heads(planner.Expanded() ? 3 : 24)}),
+      Setting(&Scenario::heads, heads),
       Setting<int64_t>(&Scenario::page_size, {planner.PageSize(1), planner.PageSize(16),
                                               planner.PageSize(64), planner.PageSize(48)}),
       Setting<Unused>(&Scenario::unused, {Unused::kNan, Unused::kDecoy})};
@@ -109,7 +113,7 @@ std::vector<Dimension> Dimensions(const Planner& planner, bool longer) {
 // Each round covers every pair anew, so together they cover most triples too.
 void AddCrossedFamily(Planner& planner) {
   for (int round = 0; round < (planner.Full() ? 8 : 1); ++round) {
-    const std::vector<Dimension> dimensions = Dimensions(planner, round % 2 == 1);
+    const std::vector<Dimension> dimensions = Dimensions(planner, round);
     std::vector<int> levels;
     for (const Dimension& dimension : dimensions)
       levels.push_back(static_cast<int>(dimension.size()));

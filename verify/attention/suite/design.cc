@@ -66,6 +66,8 @@ double Design::ScoreShare(int64_t position, int64_t length, Random& random) cons
       return strong_at(length / 2);
     case Scores::kStrongLast:
       return strong_at(length - 1);
+    case Scores::kStrongDecoys:
+      return 0;
     default:
       return random.Uniform();
   }

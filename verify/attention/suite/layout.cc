@@ -16,6 +16,7 @@ constexpr int64_t kPrivateKeys = 4096;
 
 // A longer request goes round its pages again. Dense keys cost more to make.
 int64_t MostDistinctKeys(const Scenario& scenario) {
+  if (scenario.repeated_pages) return 3 * scenario.page_size;
   return scenario.values == Values::kWitness ? 32768 : 4096;
 }
 

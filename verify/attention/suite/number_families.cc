@@ -36,6 +36,9 @@ void AddPatterns(Planner& planner) {
       {"weak-tail", kStrongFirst, 8, kLevel, {3000}},
       {"weak-head", kStrongLast, 8, kLevel, {3000}},
       {"weak-around", kStrongMiddle, 13, kWitness, {2000}},
+      // A tile of these adds under half an ulp to a 16-bit sum, and all of them many ulps.
+      {"faint-tail", kStrongFirst, 12.5, kLevel, {4000}},
+      {"faint-head", kStrongLast, 12.5, kLevel, {4000}},
       {"cancelling", kUniform, 1, kCancelling, {512, 100}},
       // Varied weights on level values: rounding averages out, and what remains is bias.
       {"bias", kUniform, 1.4, kLevel, {700, 1100, 1500}},
@@ -82,6 +85,26 @@ void AddOffsets(Planner& planner) {
   }
 }
 
+// A mask that subtracts a large number, and does not replace the score, holds only up to a margin.
+void AddMargins(Planner& planner) {
+  for (const double margin : {1e2, 1e3, 1e4, 1e5}) {
+    for (const bool causal : {false, true}) {
+      Draft draft = planner.Begin(Text("margin-{}-{}", margin, causal ? "causal" : "decoys"));
+      Scenario& scenario = draft.scenario;
+      scenario.types = TypesPreferring(planner, kBf16);
+      scenario.scores = causal ? Scores::kStrongLast : Scores::kStrongDecoys;
+      scenario.score_range = 1.5 * margin;
+      scenario.lengths = {3, 5, 70};
+      scenario.heads = planner.Heads(4);
+      scenario.page_size = planner.PageSize(16);
+      scenario.unused = Unused::kDecoy;
+      scenario.causal = causal;
+      if (causal) scenario.tokens = {2, 3};
+      planner.Add(draft);
+    }
+  }
+}
+
 void AddSinks(Planner& planner) {
   for (const Sinks sinks : {Sinks::kNearLse, Sinks::kExtreme}) {
     for (const double offset : {0, 20, -20, 150, -150}) {
@@ -122,6 +145,7 @@ void AddScales(Planner& planner) {
 void AddNumberFamilies(Planner& planner) {
   AddPatterns(planner);
   AddOffsets(planner);
+  AddMargins(planner);
   AddSinks(planner);
   AddScales(planner);
 }

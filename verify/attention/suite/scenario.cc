@@ -23,12 +23,13 @@ double RoughLse(const AttentionProblem& problem, const Request& request, int hea
   if (keys == 0) return 0;
   std::vector<float> query(problem.qk_width);
   std::vector<float> key(problem.qk_width);
-  problem.queries.ReadOperands(request.first_token * problem.heads + head, Dequantization::kExact,
-                               kFp32, query);
+  problem.queries.ReadOperands((request.first_token + request.tokens - 1) * problem.heads + head,
+                               Dequantization::kExact, kFp32, query);
   const int64_t count = std::min(keys, kSample);
   std::vector<double> scores;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t slot = slots[i * (keys - 1) / std::max<int64_t>(count - 1, 1)];
+    // Runs at the start and at the end: even steps could all meet one group of keys.
+    const int64_t slot = slots[i < count / 2 ? i : keys - count + i];
     problem.keys.ReadOperands(slot * problem.kv_heads + head / (problem.heads / problem.kv_heads),
                               Dequantization::kExact, kFp32, key);
     double dot = 0;
@@ -49,7 +50,8 @@ void AddSinks(const Scenario& scenario, Case& target) {
   const AttentionProblem problem = ResolveAttention(target, {.masks_invalid_indices = true});
   std::vector<const Request*> requests;
   for (const Request& request : problem.requests) {
-    if (request.length > 0) requests.push_back(&request);
+    const auto holes = std::count(request.page_starts.begin(), request.page_starts.end(), kNoKey);
+    if (request.length > holes) requests.push_back(&request);
   }
   if (requests.empty()) requests.push_back(&problem.requests.front());
   Random random(scenario.seed, "sinks");

@@ -20,6 +20,7 @@ enum class Scores {
   kStrongFirst,  // One key, that far above all the others.
   kStrongMiddle,
   kStrongLast,
+  kStrongDecoys,  // Only the keys that no row may see.
 };
 
 enum class Values {
@@ -76,7 +77,8 @@ struct Scenario {
   bool unused_scales = false;    // A 16-bit cache comes with a scale.
 
   int64_t page_size = 64;
-  bool shared_pages = false;  // Even where memory would allow each request its own.
+  bool shared_pages = false;    // Even where memory would allow each request its own.
+  bool repeated_pages = false;  // A request goes round the same two pages.
   bool top_k = false;
   Holes holes = Holes::kAtEnd;
   Unused unused = Unused::kNan;

@@ -96,6 +96,19 @@ void AddHeads(Planner& planner) {
     if (draft.random.Chance(0.5) && planner.TakesSeveralQueries()) draft.scenario.tokens = {2, 1};
     planner.Add(draft);
   }
+  // The counts that models use are the ones that kernels have special paths for.
+  for (const int64_t heads :
+       Supported({32, 64, 128}, [&](int64_t n) { return planner.Heads(n); })) {
+    for (int64_t tokens = 1; !planner.Expanded() && tokens <= (planner.Full() ? 8 : 2); ++tokens) {
+      Draft draft = planner.Begin(Text("heads-{}-queries-{}", heads, tokens));
+      draft.scenario.heads = static_cast<int>(heads);
+      draft.scenario.tokens = {tokens};
+      draft.scenario.causal = true;
+      draft.scenario.lengths = {draft.random.Between(1030, 1200), draft.random.Between(9, 60)};
+      Vary(planner, draft);
+      planner.Add(draft);
+    }
+  }
   // With as many tokens as heads, no shape check catches a transposed LSE.
   Draft square = planner.Begin("heads-as-many-as-tokens");
   square.scenario.heads = planner.Heads(8);
@@ -148,6 +161,11 @@ void AddPageSizes(Planner& planner) {
       planner.Add(draft);
     }
   }
+  Draft draft = planner.Begin("pages-repeated");
+  draft.scenario.page_size = planner.PageSize(16);
+  draft.scenario.repeated_pages = true;
+  draft.scenario.lengths = {7 * draft.scenario.page_size + 9, 300};
+  planner.Add(draft);
 }
 
 // Lengths just past a boundary leave the earlier queries a last tile or split with no visible key.
