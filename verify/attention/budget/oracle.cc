@@ -13,6 +13,20 @@ namespace {
 void ReadRow(const RowSource& source, int64_t row, Dequantization form, const Format& rounded_to,
              size_t width, size_t start, OperandBlock& block) {
   const std::span<float> values(&block.magnitudes[start], width);
+  const auto plain_bf16 = [](const RowPart& part) {
+    return part.format == kBf16 && part.width % 16 == 0;
+  };
+  if (row != kNoKey && width % 16 == 0 &&
+      std::all_of(source.parts.begin(), source.parts.end(), plain_bf16)) {
+    size_t done = 0;
+    for (const RowPart& part : source.parts) {
+      const auto piece = values.subspan(done, std::min<size_t>(part.width, width - done));
+      block.largest = std::max(
+          block.largest, WidenBf16(part.rows.Row(row), piece, block.exact.data() + start + done));
+      done += piece.size();
+    }
+    return;
+  }
   const float* scales = nullptr;
   if (row == kNoKey) {
     std::fill(values.begin(), values.end(), 0.0F);

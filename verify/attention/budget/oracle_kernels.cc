@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <numbers>
 
 #include "support/simd_targets.h"
@@ -74,6 +75,11 @@ void MultiplyFloats(const LaneProduct& shape, const float* left, const float* ri
   }
 }
 
+// NaN becomes infinity.
+float MagnitudeOf(int32_t bits) {
+  return std::bit_cast<float>(std::min(bits, std::bit_cast<int32_t>(INFINITY)));
+}
+
 // Returns the bits of the magnitudes: as integers, NaN ranks above infinity.
 template <class D>
 HWY_INLINE auto WidenLanes(D d, float* values, const float* scales, size_t i, double* exact) {
@@ -103,7 +109,31 @@ float WidenValues(float* values, const float* scales, size_t count, double* exac
     bits = std::max(bits,
                     hn::GetLane(WidenLanes(hn::CappedTag<double, 1>(), values, scales, i, exact)));
   }
-  return std::bit_cast<float>(std::min(bits, std::bit_cast<int32_t>(INFINITY)));
+  return MagnitudeOf(bits);
+}
+
+float WidenCodes(const std::byte* codes, float* magnitudes, size_t count, double* exact) {
+  const hn::CappedTag<float, 16> d;
+  const hn::RebindToSigned<decltype(d)> di;
+  const hn::Rebind<uint16_t, decltype(d)> stored;
+  const hn::CappedTag<double, 8> wide;
+  const hn::Rebind<float, decltype(wide)> half;
+  constexpr size_t kLanes = hn::MaxLanes(decltype(d)());
+  auto largest = hn::Zero(di);
+  for (size_t i = 0; i < count; i += kLanes) {
+    uint16_t aligned[kLanes];
+    std::memcpy(aligned, codes + 2 * i, sizeof aligned);
+    const auto value =
+        hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(di, hn::LoadU(stored, aligned))));
+    float values[kLanes];
+    hn::StoreU(value, d, values);
+    for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(wide)) {
+      hn::StoreU(hn::PromoteTo(wide, hn::LoadU(half, values + lane)), wide, exact + i + lane);
+    }
+    hn::StoreU(hn::Abs(value), d, magnitudes + i);
+    largest = hn::Max(largest, hn::BitCast(di, hn::Abs(value)));
+  }
+  return MagnitudeOf(hn::GetLane(hn::MaxOfLanes(di, largest)));
 }
 
 void SquareValues(float* values, size_t count) {
@@ -154,6 +184,10 @@ void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right
 
 float Widen(std::span<float> values, const float* scales, double* exact) {
   return LASTBIT_DISPATCH(WidenValues)(values.data(), scales, values.size(), exact);
+}
+
+float WidenBf16(const std::byte* codes, std::span<float> magnitudes, double* exact) {
+  return LASTBIT_DISPATCH(WidenCodes)(codes, magnitudes.data(), magnitudes.size(), exact);
 }
 
 void Square(std::span<float> values) {

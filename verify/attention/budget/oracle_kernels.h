@@ -23,6 +23,10 @@ void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right
 // `scales` may be null. Returns the largest magnitude, or infinity if one is not finite.
 float Widen(std::span<float> values, const float* scales, double* exact);
 
+// The same in one pass over stored bf16 codes, with no scales. `magnitudes` has a multiple of 16
+// elements.
+float WidenBf16(const std::byte* codes, std::span<float> magnitudes, double* exact);
+
 void Square(std::span<float> values);
 
 // e^x in place, for x <= 0, within 2 ulp. Gives 0 below -700.
