@@ -55,7 +55,7 @@ target_compile_options(lastbit::fmt INTERFACE "-DFMT_ASSERT(condition,message)=v
 
 if(LASTBIT_TESTS)
   lastbit_headers(multiprecision boost/multiprecision/cpp_bin_float.hpp libboost-dev
-                  boostorg/multiprecision/archive/refs/tags/Boost_1_86_0.tar.gz include)
+                  boostorg/boost/releases/download/boost-1.86.0/boost-1.86.0-b2-nodocs.tar.xz .)
   find_package(GTest CONFIG QUIET)
   if(NOT GTest_FOUND)
     lastbit_fetch(googletest google/googletest/archive/refs/tags/v1.14.0.tar.gz libgtest-dev source)
