@@ -127,7 +127,7 @@ ProbeRequest RequestDesigner::Weightless(int64_t length) {
 }
 
 std::vector<int64_t> RequestDesigner::FewKeys(int64_t length) {
-  const int64_t count = std::clamp<int64_t>(length / 48, 3, 12);
+  const int64_t count = std::clamp<int64_t>(length / 48, 3, 64);
   std::vector<int64_t> keys;
   for (int64_t i = 0; i < count; ++i) keys.push_back(i * (length - 1) / (count - 1));
   backward_ = !backward_;

@@ -80,7 +80,7 @@ std::vector<Probe> MakeProbes(const ProbeShape& shape, uint64_t seed) {
 
   ProbeBatch lengthy(shape, TellingScale(true, random), random);
   lengthy.Add(&Designer::CancellingParts, {near(1100), near(4200)});
-  lengthy.Add(&Designer::VernierOfParts, {near(1100), near(2200), near(4200)});
+  lengthy.Add(&Designer::VernierOfParts, {near(1100), near(2200), near(4200), near(8400)});
   lengthy.Add(&Designer::Vernier, {near(2200), near(4400)});
   lengthy.Add(&Designer::Ties, {near(1100)});
   lengthy.Add(&Designer::Offset, {near(4400)});
