@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "emulator/attention/resolve_parts.h"
+#include "emulator/case/nz_layout.h"
 #include "numerics/quantize.h"
 
 namespace lastbit {
@@ -89,6 +90,7 @@ void RequireSameRows(std::string_view name, const Tensor& tensor, std::string_vi
 // As [pages, page_size, width].
 Tensor PagedTensor(const Case& source, const std::string& name) {
   const Tensor& tensor = source.Require(name);
+  if (IsNz(source)) return FromNz(tensor, name);
   const Shape& shape = tensor.shape;
   if (tensor.Rank() == 3) return tensor;
   if (tensor.Rank() == 4 && shape[2] == 1) return Reshaped(tensor, {shape[0], shape[1], shape[3]});

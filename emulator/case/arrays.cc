@@ -38,6 +38,17 @@ Tensor Shaped(const Case& source, std::string_view name, const Shape& pattern,
          ShapeText(tensor.shape), axes, Join(sizes, ", "));
 }
 
+std::vector<int64_t> ShapedIntegers(const Case& source, std::string_view name, const Shape& pattern,
+                                    std::string_view axes) {
+  return ReadIntegers(Shaped(source, name, pattern, axes), name);
+}
+
+int64_t RequiredInteger(const Case& source, std::string_view key, int64_t low, int64_t high) {
+  const std::optional<int64_t> value = source.Integer(key, low, high);
+  if (!value) Refuse("metadata '{}' is missing", key);
+  return *value;
+}
+
 std::vector<float> FiniteFloats(const Tensor& tensor, std::string_view name) {
   std::vector<float> values = ReadFloats(tensor, name);
   for (size_t i = 0; i < values.size(); ++i) {

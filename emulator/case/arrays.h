@@ -10,10 +10,19 @@ namespace lastbit {
 
 inline constexpr int64_t kAny = -1;  // An axis of any size.
 
+constexpr int64_t CeilDivide(int64_t count, int64_t each) { return (count + each - 1) / each; }
+
 // The tensor in the shape `pattern`. Spare axes of size 1 are dropped, and spare leading axes are
 // merged into the first. `axes` names the pattern's axes for a refusal: "tokens, heads".
 Tensor Shaped(const Case& source, std::string_view name, const Shape& pattern,
               std::string_view axes);
+
+// The same, read as integers.
+std::vector<int64_t> ShapedIntegers(const Case& source, std::string_view name, const Shape& pattern,
+                                    std::string_view axes);
+
+// Metadata that the case must have.
+int64_t RequiredInteger(const Case& source, std::string_view key, int64_t low, int64_t high);
 
 // Refuses NaN and infinity.
 std::vector<float> FiniteFloats(const Tensor& tensor, std::string_view name);

@@ -56,19 +56,12 @@ void ResolveContiguousKeys(const Case& source, IndexerProblem& problem) {
   problem.spans = ResolveSpans(source, problem.tokens, problem.columns);
 }
 
-// A page is planar: all its keys, then all their scales.
 void ResolvePagedKeys(const Case& source, IndexerProblem& problem) {
-  const Tensor cache = Contiguous(Shaped(source, "kv_cache", {kAny, kAny, problem.width + kScaleBytes},
-                                         "pages, page_size, width + 4"));
-  if (ElementSize(cache.dtype) != 1 || cache.shape[1] < 1) {
-    Refuse("tensor 'kv_cache' is {} {}, but must be pages of bytes", Name(cache.dtype),
-           ShapeText(cache.shape));
-  }
+  const Tensor cache = PlanarCache(source, problem.width);
+  const RowPart rows = PlanarRows(cache, problem.operands);
   problem.page_size = cache.shape[1];
-  problem.keys = RowAddresses(cache);
-  problem.keys.inner_bytes = problem.width;
-  problem.scales = RowAddresses(cache, problem.page_size * problem.width);
-  problem.scales.inner_bytes = kScaleBytes;
+  problem.keys = rows.rows;
+  problem.scales = rows.group_scales.value().rows;
 
   problem.spans = SpansFromLengths(source, problem.tokens);
   const int64_t requests = source.Require("seq_lens").shape[0];
@@ -78,7 +71,7 @@ void ResolvePagedKeys(const Case& source, IndexerProblem& problem) {
   for (KeySpan& span : problem.spans) {
     span.end = std::max<int64_t>(span.end, 0);
     problem.columns = std::max(problem.columns, span.end);
-    const int64_t pages = (span.end + problem.page_size - 1) / problem.page_size;
+    const int64_t pages = CeilDivide(span.end, problem.page_size);
     if (pages > problem.table_width) {
       Refuse("request {} needs {}, but 'block_table' has {}", span.request, Count(pages, "page"),
              Count(problem.table_width, "column"));
@@ -90,11 +83,30 @@ void ResolvePagedKeys(const Case& source, IndexerProblem& problem) {
              Count(cache.shape[0], "page"));
     }
   }
-  problem.columns = source.Integer("max_context_len", problem.columns, kMostKeys)
-                        .value_or(problem.columns);
+  problem.columns =
+      source.Integer("max_context_len", problem.columns, kMostKeys).value_or(problem.columns);
 }
 
 }  // namespace
+
+Tensor PlanarCache(const Case& source, int width) {
+  const Tensor cache =
+      Shaped(source, "kv_cache", {kAny, kAny, width + kScaleBytes}, "pages, page_size, width + 4");
+  if (ElementSize(cache.dtype) != 1 || cache.shape[1] < 1) {
+    Refuse("tensor 'kv_cache' is {} {}, but must be pages of bytes", Name(cache.dtype),
+           ShapeText(cache.shape));
+  }
+  return Contiguous(cache);
+}
+
+RowPart PlanarRows(const Tensor& cache, const Format& format) {
+  const int width = static_cast<int>(cache.shape[2]) - kScaleBytes;
+  RowAddresses keys(cache);
+  keys.inner_bytes = width;
+  RowAddresses scales(cache, cache.shape[1] * width);
+  scales.inner_bytes = kScaleBytes;
+  return {"kv_cache", keys, format, width, std::nullopt, GroupScales{scales, kFp32, width}};
+}
 
 std::vector<KeySpan> ResolveSpans(const Case& source, int64_t tokens, int64_t columns) {
   std::vector<KeySpan> spans;

@@ -19,6 +19,11 @@ struct KeySpan {
 // From `cu_seqlen_ks` and `cu_seqlen_ke`, or else from `seq_lens`. Each lies within `columns`.
 std::vector<KeySpan> ResolveSpans(const Case& source, int64_t tokens, int64_t columns);
 
+// The paged `kv_cache`, as [pages, page_size, width + 4] bytes. A page is planar: all its keys,
+// then all their fp32 scales.
+Tensor PlanarCache(const Case& source, int width);
+RowPart PlanarRows(const Tensor& cache, const Format& format);
+
 struct IndexerProblem {
   int64_t tokens = 0;
   int heads = 0;
@@ -30,8 +35,8 @@ struct IndexerProblem {
   std::vector<float> weights;  // [tokens][heads]
   std::vector<KeySpan> spans;
 
-  RowAddresses keys;    // By slot.
-  RowAddresses scales;  // One fp32 value a slot.
+  RowAddresses keys;      // By slot.
+  RowAddresses scales;    // One fp32 value a slot.
   int64_t page_size = 0;  // 0 if a column is its own slot.
   int64_t table_width = 0;
   std::vector<int64_t> block_table;

@@ -1,0 +1,133 @@
+#include "emulator/merge/merge_states.h"
+
+#include "emulator/attention/resolve_parts.h"
+#include "emulator/case/arrays.h"
+#include "numerics/convert.h"
+#include "numerics/cuda_math.h"
+#include "numerics/special_functions.h"
+
+namespace lastbit {
+namespace {
+
+// [tokens][heads] of each part, from a tensor whose last two axes are in the problem's layout.
+std::vector<float> ReadLse(const Case& source, std::string_view name, const MergeProblem& problem,
+                           int64_t parts) {
+  const Tensor& stored = source.Require(name);
+  const bool swapped = problem.lse_layout == LseLayout::kHeadsTokens;
+  const Shape shape = swapped ? Shape{parts, problem.heads, problem.tokens}
+                              : Shape{parts, problem.tokens, problem.heads};
+  if (stored.Rank() < 2 || stored.shape.back() != shape[2] ||
+      stored.Size() != parts * problem.Rows()) {
+    RefuseShape(name, stored, ShapeText(std::span(shape).last(name == "part_lse" ? 3 : 2)));
+  }
+  const Tensor lse = Reshaped(stored, shape);
+  return ReadFloats(swapped ? Transposed(lse, 1, 2) : lse, name);
+}
+
+// Only the leading values of a wider buffer count.
+void AddParts(const Case& source, const std::string& prefix, const Tensor& out,
+              MergeProblem& problem) {
+  const int64_t count = out.shape[0];
+  Tensor view = out;
+  view.shape.back() = problem.width;
+  const std::vector<float> values = ReadFloats(view, prefix + "_out");
+  const std::vector<float> lse = ReadLse(source, prefix + "_lse", problem, count);
+  for (int64_t row = 0; row < std::ssize(lse); ++row) {
+    if (MarksEmpty(lse[row])) continue;
+    const auto own = std::span(values).subspan(row * problem.width, problem.width);
+    if (std::isnan(lse[row]) || std::isinf(LargestMagnitude(own))) {
+      Refuse("'{0}_out' or '{0}_lse' is not finite at token {1}, head {2}, which is not empty",
+             prefix, row % problem.Rows() / problem.heads, row % problem.heads);
+    }
+  }
+  const int64_t size = problem.Rows() * problem.width;
+  for (int64_t i = 0; i < count; ++i) {
+    problem.parts.push_back(
+        {{values.begin() + i * size, values.begin() + (i + 1) * size},
+         {lse.begin() + i * problem.Rows(), lse.begin() + (i + 1) * problem.Rows()}});
+  }
+}
+
+}  // namespace
+
+MergeProblem ResolveMerge(const Case& source, LseBase usual_base) {
+  const bool stacked = source.Find("prefix_out") == nullptr;
+  const std::vector<std::string> prefixes =
+      stacked ? std::vector<std::string>{"part"} : std::vector<std::string>{"prefix", "suffix"};
+  MergeProblem problem;
+  problem.lse_base = source.Choice<LseBase>("lse_base").value_or(usual_base);
+  std::vector<Tensor> outs;
+  problem.width = kWidestRow;
+  for (const std::string& prefix : prefixes) {
+    const std::string name = prefix + "_out";
+    Shape shape = source.Require(name).shape;
+    if (!stacked) shape.insert(shape.begin(), 1);
+    if (shape.size() != 4 || shape[0] < 1 || shape[0] > kMostHeads || shape[1] > kMostTokens ||
+        shape[2] < 1 || shape[2] > kMostHeads || shape[3] < 1 || shape[3] > kWidestRow ||
+        (!outs.empty() && (shape[1] != problem.tokens || shape[2] != problem.heads))) {
+      RefuseShape(name, source.Require(name),
+                  stacked ? "[parts, tokens, heads, width]" : "[tokens, heads, width], both alike");
+    }
+    outs.push_back(Reshaped(source.Require(name), shape));
+    problem.tokens = shape[1];
+    problem.heads = static_cast<int>(shape[2]);
+    problem.width = std::min(problem.width, shape[3]);
+  }
+  problem.width = source.Integer("v_head_dim", 1, problem.width).value_or(problem.width);
+  const Shape& lse_shape = source.Require(prefixes[0] + "_lse").shape;
+  const bool ends_in_heads = lse_shape.empty() || lse_shape.back() == problem.heads;
+  problem.lse_layout =
+      source.Choice<LseLayout>("lse_layout")
+          .value_or(ends_in_heads ? LseLayout::kTokensHeads : LseLayout::kHeadsTokens);
+  problem.out_format = WideFormatOr(source, "out", WideFormat(outs[0], prefixes[0] + "_out"));
+  for (size_t i = 0; i < outs.size(); ++i) AddParts(source, prefixes[i], outs[i], problem);
+  return problem;
+}
+
+std::vector<float> StoredLse(const Case& source, const MergeProblem& problem) {
+  return ReadLse(source, "lse", problem, 1);
+}
+
+AttentionOutputs MergeStates(const MergeProblem& problem) {
+  const bool natural = problem.lse_base == LseBase::kE;
+  AttentionOutputs merged = {std::vector<float>(problem.Rows() * problem.width),
+                             std::vector<float>(problem.Rows(), -INFINITY)};
+  for (int64_t row = 0; row < problem.Rows(); ++row) {
+    float top = -INFINITY;
+    for (const AttentionOutputs& part : problem.parts) {
+      if (!MarksEmpty(part.lse[row])) top = std::max(top, part.lse[row]);
+    }
+    if (top == -INFINITY) continue;
+    const auto mass = [&](float lse) { return natural ? CudaExpf(lse - top) : Ex2(lse - top); };
+    float sum = 0;
+    for (const AttentionOutputs& part : problem.parts) {
+      if (!MarksEmpty(part.lse[row])) sum += mass(part.lse[row]);
+    }
+    merged.lse[row] = (natural ? CudaLogf(sum) : CudaLog2f(sum)) + top;
+    for (const AttentionOutputs& part : problem.parts) {
+      if (MarksEmpty(part.lse[row])) continue;
+      const float weight = mass(part.lse[row]) / sum;
+      for (int64_t i = row * problem.width; i < (row + 1) * problem.width; ++i) {
+        merged.out[i] = std::fma(part.out[i], weight, merged.out[i]);
+      }
+    }
+  }
+  RoundArray(merged.out, problem.out_format, Overflow::kNonFinite);
+  return merged;
+}
+
+Case WithMerged(Case source, const MergeProblem& problem, const AttentionOutputs& merged) {
+  // A call recorded without its LSE stays without.
+  if (source.Find("lse") != nullptr || source.Find("out") == nullptr) {
+    const Tensor lse = TensorOfValues(WideFormatOr(source, "lse", kFp32),
+                                      {problem.tokens, problem.heads}, merged.lse);
+    source.tensors["lse"] =
+        problem.lse_layout == LseLayout::kHeadsTokens ? Contiguous(Transposed(lse, 0, 1)) : lse;
+  }
+  StoreFloats(source, "out", problem.out_format, {problem.tokens, problem.heads, problem.width},
+              merged.out);
+  source.metadata["lse_base"] = Name(problem.lse_base);
+  return source;
+}
+
+}  // namespace lastbit
