@@ -3,8 +3,8 @@
 #include <new>
 
 #include "verify/attention/attention_op.h"
-#include "verify/indexer/indexer_op.h"
 #include "verify/profile/profile.h"
+#include "verify/step/step.h"
 
 namespace lastbit {
 namespace {
@@ -17,7 +17,16 @@ struct OpEntry {
 constexpr OpEntry kOps[] = {
     {"mla_attention", AttentionOp},
     {"attention", AttentionOp},
-    {"indexer_logits", IndexerOp},
+    {"indexer_logits", StepOp<IndexerStep>},
+    {"indexer_topk", StepOp<TopkStep>},
+    {"slot_conversion", StepOp<SlotStep>},
+    {"merge_states", StepOp<MergeStep>},
+    {"chunked_prefill", StepOp<ChunkedPrefillStep>},
+    {"cache_write", StepOp<CacheWriteStep>},
+    {"projection", StepOp<ProjectionStep>},
+    {"mla_layer", StepOp<LayerStep>},
+    {"mla_preprocess", StepOp<PreprocessStep>},
+    {"batch_metadata", StepOp<MetadataStep>},
 };
 
 // A difference from a recipe that may be wrong is no verdict on the kernel.

@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <set>
 
 #include "emulator/case/case_file.h"
+#include "support/random.h"
 #include "tests/helpers/data.h"
 #include "verify/indexer/budget.h"
 #include "verify/op.h"
@@ -38,6 +40,41 @@ TEST(Indexer, OneFlippedBitFailsExactOnlyInsideASpan) {
   const CaseResult result = VerifyCase(capture, profile, Tier::kExact, {});
   EXPECT_EQ(result.differing, 1) << CaseText(result);
   EXPECT_EQ(result.compared, 993);
+}
+
+TEST(Indexer, TheOracleEqualsPlainLoopsOnEveryCode) {
+  Random random(1);
+  for (const int64_t width : {1, 33, 128, 600}) {
+    constexpr int64_t kHeads = 35;
+    constexpr int64_t kKeys = 21;
+    const auto codes = [&](int64_t rows) {
+      std::vector<uint8_t> values(rows * width, 0x7E);  // The first row is all 448.
+      for (int64_t i = width; i < rows * width; ++i) {
+        values[i] = random.Between(0, i / width % 2 == 0 ? 0x7E : 0x20) | random.Pick({0, 0x80});
+      }
+      return values;
+    };
+    Case call;
+    call.tensors = {{"q", TensorOfCodes(DType::kE4m3, {1, kHeads, width}, codes(kHeads))},
+                    {"k", TensorOfCodes(DType::kE4m3, {kKeys, width}, codes(kKeys))},
+                    {"weights", TensorOfValues(kFp32, {1, kHeads}, std::vector<float>(kHeads, -1))},
+                    {"k_scale", TensorOfValues(kFp32, {kKeys}, std::vector<float>(kKeys, 2))},
+                    {"seq_lens", TensorOfIntegers({1}, std::array{kKeys})}};
+    const IndexerProblem problem = ResolveIndexer(call);
+    const std::vector<float> k = ReadFloats(call.Require("k"), "k");
+    test::ForEachSimdTarget([&] {
+      const std::vector<LogitSums> logits = ReferenceLogits(problem, 0, 1);
+      for (int64_t key = 0; key < kKeys; ++key) {
+        double expected = 0;
+        for (int head = 0; head < kHeads; ++head) {
+          const float* query = problem.Query(0, head);
+          expected -=
+              2 * std::max(std::inner_product(query, query + width, &k[key * width], 0.0), 0.0);
+        }
+        EXPECT_EQ(logits[key].value, expected) << width << " " << key;
+      }
+    });
+  }
 }
 
 // A key's scale enters only its own logits, so scaling every key at once tries each alone.

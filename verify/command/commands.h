@@ -58,7 +58,14 @@ struct IdentifyOptions {
   int threads = 1;
 };
 
+struct MetadataOptions {
+  std::string input;
+  std::string output;
+  std::string json;
+};
+
 int RunIdentify(const IdentifyOptions& options);
+int RunCheckMetadata(const MetadataOptions& options);
 int RunVerify(const VerifyOptions& options);
 int RunEmulate(const EmulateOptions& options);
 int RunInspect(const std::vector<std::string>& cases, const std::string& profile);

@@ -130,6 +130,17 @@ void AddIdentify(const Grammar& grammar) {
   command->callback([grammar, options] { grammar.status = RunIdentify(*options); });
 }
 
+void AddCheckMetadata(const Grammar& grammar) {
+  auto options = std::make_shared<MetadataOptions>();
+  CLI::App* command = grammar.app.add_subcommand(
+      "check-metadata", "Check or build what an engine derives from lengths and a block table");
+  command->add_option("BATCH", options->input, "A JSON file or a case file")->required();
+  command->add_option("-o,--output", options->output, "Write every derived field")
+      ->type_name("FILE");
+  command->add_option("--json", options->json, "Write a report for programs")->type_name("FILE");
+  command->callback([grammar, options] { grammar.status = RunCheckMetadata(*options); });
+}
+
 void AddInspect(const Grammar& grammar) {
   auto cases = std::make_shared<std::vector<std::string>>();
   auto profile = std::make_shared<std::string>();
@@ -180,6 +191,7 @@ int Run(int argc, char** argv) {
   AddVerify(grammar);
   AddEmulate(grammar);
   AddIdentify(grammar);
+  AddCheckMetadata(grammar);
   AddInspect(grammar);
   AddProfiles(grammar);
   AddFaults(grammar);

@@ -1,9 +1,10 @@
 #include "verify/indexer/budget.h"
 
 #include <algorithm>
+#include <climits>
 
-#include "numerics/matrix_error.h"
 #include "verify/attention/budget/tile_budget.h"
+#include "verify/projection/budget.h"
 
 namespace lastbit {
 namespace {
@@ -11,13 +12,6 @@ namespace {
 // A kernel may fold the scale into a key and the weight into a query first. Each rounds every
 // product, and M is at least half the sum of their magnitudes.
 constexpr double kFoldingError = 2 * 2 * kFp32.UnitRoundoff();
-
-double ErrorPerMagnitude(MatrixUnit unit, const Format& operands, int width) {
-  const AccumulationError error = AccumulationErrorOf(unit, operands);
-  const int blocks = (width + error.block_length - 1) / error.block_length;
-  const double first_order = width * error.per_product + blocks * error.per_block + kFoldingError;
-  return first_order / (1 - first_order);
-}
 
 // Toward zero, to a multiple of 2^exponent.
 double Chopped(double x, int exponent) {
@@ -28,10 +22,12 @@ double Chopped(double x, int exponent) {
 struct Losses {
   double net = 0;
   double squares = 0;
+  int coarsest = INT_MIN;  // The exponent of the largest quantum.
 
   // Returns what is left.
   double Chop(double x, int exponent) {
     const double loss = x - Chopped(x, exponent);
+    coarsest = std::max(coarsest, exponent);
     net += loss;
     squares += loss * loss;
     return x - loss;
@@ -51,9 +47,17 @@ Losses LossesOf(const BlockRule& rule, const Format& operands, const float* quer
       top = std::max(top, operands.StoredExponent(query[k]) + operands.StoredExponent(key[k]));
     }
     sum = losses.Chop(sum, top - rule.kept_bits);
-    for (size_t k = first; k < end; ++k) sum += losses.Chop(query[k] * key[k], top - rule.kept_bits);
+    for (size_t k = first; k < end; ++k)
+      sum += losses.Chop(query[k] * key[k], top - rule.kept_bits);
     sum = losses.Chop(sum, kFp32.StoredExponent(sum) - rule.result_bits);
   }
+  return losses;
+}
+
+// The same if every product met that quantum, as it may when the blocks come in another order.
+Losses LossesAt(int exponent, const float* query, std::span<const float> key) {
+  Losses losses;
+  for (size_t k = 0; k < key.size(); ++k) losses.Chop(query[k] * key[k], exponent);
   return losses;
 }
 
@@ -66,7 +70,8 @@ LogitBudget::LogitBudget(const IndexerProblem& problem, int64_t token,
                          std::span<const MatrixUnit> units, Tier tier, int threads)
     : problem_(problem), token_(token), sums_(ReferenceLogits(problem, token, threads)) {
   for (const MatrixUnit unit : units) {
-    const double error = ErrorPerMagnitude(unit, problem.operands, problem.width);
+    const double error =
+        ErrorPerMagnitude({&unit, 1}, problem.operands, problem.width) + kFoldingError;
     worst_per_magnitude_ = std::max(worst_per_magnitude_, error);
     const std::optional<BlockRule> rule = BlockRuleOf(unit, problem.operands);
     if (tier == Tier::kTight && rule && rule->kept_bits < kFp32.fraction_bits) {
@@ -88,18 +93,17 @@ LogitBudget::LogitBudget(const IndexerProblem& problem, int64_t token,
 // M, which bounds every partial sum and 2 to every product's exponent, holds in any order.
 double LogitBudget::ErrorInAnyOrder(double per_magnitude, std::span<const float> key,
                                     std::span<const double> dots) const {
-  const auto lifted = [&](float x) {
-    return x == 0 ? 0 : std::max<double>(std::fabs(x), problem_.operands.MinNormal());
-  };
-  std::vector<double> magnitudes;
-  for (const float element : key) magnitudes.push_back(lifted(element));
   double error = 0;
   for (int head = 0; head < problem_.heads; ++head) {
     const float* query = problem_.Query(token_, head);
     double sum = 0;
-    for (size_t k = 0; k < key.size(); ++k) sum += lifted(query[k]) * magnitudes[k];
     double top = 0;
-    for (size_t k = 0; k < key.size(); ++k) top = std::max(top, lifted(query[k]) * magnitudes[k]);
+    for (size_t k = 0; k < key.size(); ++k) {
+      const double product =
+          Lifted(query[k], problem_.operands) * Lifted(key[k], problem_.operands);
+      sum += product;
+      top = std::max(top, product);
+    }
     const double reach = per_magnitude * std::max(top, (sum + std::fabs(dots[head])) / 2);
     error += std::fabs(Weight(head)) * std::clamp(dots[head] + reach, 0.0, reach);
   }
@@ -109,19 +113,24 @@ double LogitBudget::ErrorInAnyOrder(double per_magnitude, std::span<const float>
 double LogitBudget::ChoppingError(const BlockRule& rule, std::span<const float> key,
                                   std::span<const double> dots) const {
   double net = 0;
+  double coarse_net = 0;
   std::vector<double> deviations(problem_.heads);  // Heads with equal queries err alike.
   for (int head = 0; head < problem_.heads; ++head) {
-    const Losses losses = LossesOf(rule, problem_.operands, problem_.Query(token_, head), key);
+    const float* query = problem_.Query(token_, head);
+    const Losses losses = LossesOf(rule, problem_.operands, query, key);
+    const Losses coarse = LossesAt(losses.coarsest, query, key);
     const double dot = dots[head];
     net += Weight(head) * (std::max(dot, 0.0) - std::max(dot - losses.net, 0.0));
+    coarse_net += Weight(head) * (std::max(dot, 0.0) - std::max(dot - coarse.net, 0.0));
     const double last_place = LastPlace(rule) * dot;
-    const double deviation = std::sqrt(losses.squares + last_place * last_place);
-    if (dot + std::fabs(losses.net) + kDeviations * deviation <= 0) continue;
+    const double deviation =
+        std::sqrt(std::max(losses.squares, coarse.squares) + last_place * last_place);
+    if (dot + std::fabs(coarse.net) + kDeviations * deviation <= 0) continue;
     deviations[first_alike_[head]] += std::fabs(Weight(head)) * deviation;
   }
   double squares = 0;
   for (const double deviation : deviations) squares += deviation * deviation;
-  return std::fabs(net) + kDeviations * std::sqrt(squares);
+  return std::max(std::fabs(net), std::fabs(coarse_net)) + kDeviations * std::sqrt(squares);
 }
 
 // A term meets its weight, the scale, and at most one add for each other head.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "numerics/matrix_unit.h"
-#include "verify/elements/ball.h"
 #include "verify/indexer/oracle.h"
+#include "verify/step/ball.h"
 #include "verify/tier.h"
 
 namespace lastbit {

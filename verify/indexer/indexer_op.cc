@@ -1,10 +1,10 @@
-#include "verify/indexer/indexer_op.h"
-
+// The op `indexer_logits`.
 #include "emulator/case/arrays.h"
 #include "emulator/indexer/replay.h"
-#include "verify/elements/element_judge.h"
 #include "verify/indexer/budget.h"
-#include "verify/profile/profile.h"
+#include "verify/indexer/trials.h"
+#include "verify/step/element_judge.h"
+#include "verify/step/recipes.h"
 
 namespace lastbit {
 namespace {
@@ -51,69 +51,73 @@ bool JudgeRow(const LogitBudget& budget, const Output& output, int64_t token, co
   return next < over;
 }
 
-class Indexer : public Op {
- public:
-  std::vector<Detail> Describe(const Case& source, const Profile&) const override {
-    const IndexerProblem problem = ResolveIndexer(source);
-    int64_t longest = 0;
-    for (const KeySpan& span : problem.spans) longest = std::max(longest, span.Length());
-    return {{"rows", Text("{} of {}", Count(problem.tokens, "token"), Count(problem.heads, "head"))},
-            {"key", Text("{} {} with one fp32 scale", problem.width, problem.operands.name)},
-            {"layout", problem.page_size == 0 ? "contiguous"
-                                              : Text("planar pages of {}", problem.page_size)},
-            {"spans", Text("up to {}", Count(longest, "key"))}};
-  }
+std::vector<Detail> Describe(const Case& source, const Profile&) {
+  const IndexerProblem problem = ResolveIndexer(source);
+  int64_t longest = 0;
+  for (const KeySpan& span : problem.spans) longest = std::max(longest, span.Length());
+  return {{"rows", Text("{} of {}", Count(problem.tokens, "token"), Count(problem.heads, "head"))},
+          {"key", Text("{} {} with one fp32 scale", problem.width, problem.operands.name)},
+          {"layout",
+           problem.page_size == 0 ? "contiguous" : Text("planar pages of {}", problem.page_size)},
+          {"spans", Text("up to {}", Count(longest, "key"))}};
+}
 
-  CaseResult Verify(const Case& source, const Profile& profile, Tier tier,
-                    const Execution& execution) const override {
-    const IndexerProblem problem = ResolveIndexer(source);
-    const std::vector<float> logits = ReadFloats(source.Require("logits"), "logits");
-    const Output output = {"logits", problem.out_format, "key"};
-    ElementJudge judge(problem.tokens);
-    if (tier == Tier::kExact) {
-      if (!profile.indexer) {
-        Refuse("profile '{}' has no [indexer] recipe: choose one that has with --profile",
-               profile.name);
+CaseResult JudgeLogits(const Case& source, const Profile& profile, Tier tier,
+                       const Execution& execution) {
+  const IndexerProblem problem = ResolveIndexer(source);
+  const std::vector<float> logits = ReadFloats(source.Require("logits"), "logits");
+  const Output output = {"logits", problem.out_format, "key"};
+  ElementJudge judge(problem.tokens);
+  if (tier == Tier::kExact) {
+    const std::vector<float> replay =
+        ReplayIndexer(problem, RequireIndexerRecipe(profile), execution);
+    for (int64_t token = 0; token < problem.tokens; ++token) {
+      for (int64_t key = problem.spans[token].begin; key < problem.spans[token].end; ++key) {
+        const int64_t i = token * problem.columns + key;
+        judge.CompareBits(output, token, key, logits[i], replay[i]);
       }
-      const std::vector<float> replay = ReplayIndexer(problem, *profile.indexer, execution);
-      for (int64_t token = 0; token < problem.tokens; ++token) {
-        for (int64_t key = problem.spans[token].begin; key < problem.spans[token].end; ++key) {
-          const int64_t i = token * problem.columns + key;
-          judge.CompareBits(output, token, key, logits[i], replay[i]);
-        }
-      }
-      return judge.Result();
     }
-    std::vector<char> cut_short(problem.tokens);
-    ForEachTask(problem.Costs(), execution, [&](int64_t token, int threads) {
-      const KeySpan& span = problem.spans[token];
-      if (span.Length() == 0) return;
-      const LogitBudget budget(problem, token, profile.contract.units, tier, threads);
-      cut_short[token] = static_cast<char>(JudgeRow(
-          budget, output, token, span, &logits[token * problem.columns + span.begin], judge));
-    });
-    CaseResult result = judge.Result();
-    if (std::count(cut_short.begin(), cut_short.end(), 1) > 0) {
-      result.summary = "at least " + result.summary;
-    }
-    return result;
+    return judge.Result();
   }
+  std::vector<char> cut_short(problem.tokens);
+  ForEachTask(problem.Costs(), execution, [&](int64_t token, int threads) {
+    const KeySpan& span = problem.spans[token];
+    if (span.Length() == 0) return;
+    const LogitBudget budget(problem, token, profile.contract.units, tier, threads);
+    cut_short[token] = static_cast<char>(JudgeRow(
+        budget, output, token, span, &logits[token * problem.columns + span.begin], judge));
+  });
+  CaseResult result = judge.Result();
+  if (std::count(cut_short.begin(), cut_short.end(), 1) > 0) {
+    result.summary = "at least " + result.summary;
+  }
+  return result;
+}
 
-  Case Emulate(const Case& source, const Profile& profile,
-               const Execution& execution) const override {
-    const IndexerProblem problem = ResolveIndexer(source);
-    Case emulated = source;
-    StoreFloats(emulated, "logits", problem.out_format, {problem.tokens, problem.columns},
-                ReplayIndexer(problem, profile.indexer.value_or(IndexerRecipe()), execution));
-    return emulated;
-  }
-};
+Case Emulate(const Case& source, const Profile& profile, const Execution& execution) {
+  const IndexerProblem problem = ResolveIndexer(source);
+  Case emulated = source;
+  StoreFloats(emulated, "logits", problem.out_format, {problem.tokens, problem.columns},
+              ReplayIndexer(problem, profile.indexer.value_or(IndexerRecipe()), execution));
+  return emulated;
+}
 
 }  // namespace
 
-const Op& IndexerOp() {
-  static const Indexer kOp;
-  return kOp;
+Step IndexerStep() {
+  Step step;
+  step.name = "indexer_logits";
+  step.inputs = IndexerInputNames();
+  step.settings = {{"max_context_len", int64_t{0}, true}};
+  step.outputs = {"logits"};
+  step.essential = {{"q"}, {"weights"}, {"k", "kv_cache"}};
+  step.dtypes = {"e4m3fn"};
+  step.describe = Describe;
+  step.judge = JudgeLogits;
+  step.emulate = Emulate;
+  step.families = IndexerFamilies();
+  step.faults = IndexerFaults();
+  return step;
 }
 
 }  // namespace lastbit

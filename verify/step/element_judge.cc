@@ -1,4 +1,4 @@
-#include "verify/elements/element_judge.h"
+#include "verify/step/element_judge.h"
 
 #include "verify/attention/wording.h"
 
@@ -57,17 +57,18 @@ void ElementJudge::Reject(int64_t row, const std::function<std::string()>& findi
   if (state.finding.empty()) state.finding = finding();
 }
 
-std::string ElementJudge::RowText(int64_t row) const {
-  return heads_ == 0 ? Text("token {}", row) : Text("token {}, head {}", row / heads_, row % heads_);
+std::string ElementJudge::RowText(int64_t row, bool per_head) const {
+  if (heads_ == 0 || !per_head) return Text("token {}", row / std::max(heads_, 1));
+  return Text("token {}, head {}", row / heads_, row % heads_);
 }
 
 std::vector<Detail> ElementJudge::Details(int64_t row) const {
   const Row& worst = rows_[row];
-  if (!worst.finding.empty()) return {{"worst", RowText(row)}, {"finding", worst.finding}};
+  if (!worst.finding.empty()) return {{"worst", RowText(row, true)}, {"finding", worst.finding}};
   const Output& output = worst.output;
   const std::string column =
       output.column.empty() ? "" : Text(", {} {}", output.column, worst.column);
-  std::vector<Detail> details = {{"worst", Text("{}[{}{}]", output.name, RowText(row), column)},
+  std::vector<Detail> details = {{"worst", Text("{}[{}{}]", output.name, RowText(row, output.per_head), column)},
                                  {"kernel", WordText(worst.kernel, output.format)}};
   if (worst.bitwise) {
     details.push_back({"replay", WordText(worst.expected.value, output.format)});
@@ -84,7 +85,7 @@ std::vector<Detail> ElementJudge::Details(int64_t row) const {
   return details;
 }
 
-CaseResult ElementJudge::Result() const {
+CaseResult ElementJudge::RowsResult(std::string_view counted) const {
   CaseResult result;
   result.row_width = std::max(heads_, 1);
   int64_t compared = 0;
@@ -120,19 +121,32 @@ CaseResult ElementJudge::Result() const {
     result.compared = compared;
     result.summary = Text("{} of {} output words differ from the replay", failed, compared);
   } else if (failed > 0) {
-    result.summary = Text("{} of {} values are wrong, in {} of {}", failed, compared, failed_rows,
+    result.summary = Text("{} of {} {} are wrong, in {} of {}", failed, compared, counted, failed_rows,
                           Count(std::ssize(rows_), "row"));
   } else if (live > 0 && blind == live) {
     result.verdict = Verdict::kInconclusive;
     result.summary = "the budget is so wide that zeros would pass in 100% of the rows";
   } else {
     result.summary = result.worst_ratio == 0
-                         ? Text("all {} values are right", compared)
+                         ? Text("all {} {} are right", compared, counted)
                          : Text("the worst error is {:.2f} of its allowance", result.worst_ratio);
     if (blind > 0) {
       result.notes.push_back(Text("Zeros would also pass in {} of {} rows ({:.3g}%).", blind, live,
                                   100 * result.blind_share));
     }
+  }
+  return result;
+}
+
+CaseResult ElementJudge::Result(std::string_view counted) const {
+  CaseResult result = RowsResult(counted);
+  if (whole_ && !whole_->empty()) {
+    result.summary = result.verdict == Verdict::kFail ? result.summary + "; " + *whole_ : *whole_;
+    result.verdict = Verdict::kFail;
+    result.worst_ratio = INFINITY;
+  } else if (whole_ && result.verdict == Verdict::kSkipped) {
+    result.verdict = Verdict::kPass;
+    result.summary = "nothing was to be written, and nothing changed";
   }
   return result;
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
-#include "verify/elements/ball.h"
+#include "verify/step/ball.h"
 #include "verify/result.h"
 
 namespace lastbit {
@@ -13,6 +14,7 @@ struct Output {
   std::string_view name;
   Format format = kFp32;
   std::string_view column;  // What its last axis counts; empty if it has one value a row.
+  bool per_head = true;     // False if a token's heads share it.
 };
 
 // Threads may judge different rows at once.
@@ -34,7 +36,13 @@ class ElementJudge {
   void Reject(int64_t row, const std::function<std::string()>& finding);
 
   bool Failed(int64_t row) const { return rows_[row].failed > 0; }
-  CaseResult Result() const;
+  // Records a check that belongs to no row. `finding` is empty if it passed.
+  void CheckWhole(std::string finding) { whole_ = std::move(finding); }
+
+  int64_t FirstRowOf(int64_t token) const { return token * std::max(heads_, 1); }
+
+  // `counted` is what the summary calls the things that were compared.
+  CaseResult Result(std::string_view counted = "values") const;
 
  private:
   struct Row {
@@ -51,11 +59,13 @@ class ElementJudge {
     std::string finding;
   };
 
-  std::string RowText(int64_t row) const;
+  CaseResult RowsResult(std::string_view counted) const;
+  std::string RowText(int64_t row, bool per_head) const;
   std::vector<Detail> Details(int64_t row) const;
 
   int heads_;
   std::vector<Row> rows_;
+  std::optional<std::string> whole_;
 };
 
 // For an op of which no real kernel's order of arithmetic is known.

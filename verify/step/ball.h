@@ -44,6 +44,11 @@ inline Ball MaybeRounded(Ball x, const Format& format) {
   return {x.value, x.radius + format.HalfUlp(magnitude) + (may_flush ? kFp32.MinNormal() : 0)};
 }
 
+inline Ball MaybeRounded(Ball x, const Format& format, int times) {
+  for (int i = 0; i < times; ++i) x = MaybeRounded(x, format);
+  return x;
+}
+
 // After a rounding that every kernel makes. Rounding is monotonic, so the radius is zero unless the
 // ball straddles a boundary, in which case either side is allowed.
 inline Ball Rounded(Ball x, const Format& format, Overflow overflow) {

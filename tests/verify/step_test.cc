@@ -1,0 +1,85 @@
+// What holds for every op around attention: its emulator passes its suite, and its faults do not.
+#include <gtest/gtest.h>
+
+#include "verify/faults/catalogue.h"
+#include "verify/op.h"
+#include "verify/profile/profile.h"
+#include "verify/report/text_report.h"
+
+namespace lastbit {
+namespace {
+
+std::vector<std::string> StepNames() {
+  std::vector<std::string> names = OpNames();
+  std::erase_if(names, [](const std::string& name) { return name.ends_with("attention"); });
+  return names;
+}
+
+class Steps : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    for (const Trial& trial : op_.Suite(model_.Paths().at(0), profile_, SuiteSize::kQuick, 1)) {
+      calls_.push_back(trial.make().at(0));
+    }
+    ASSERT_FALSE(calls_.empty());
+  }
+
+  const Op& op_ = OpNamed(GetParam());
+  const FaultModel& model_ = FaultModelOf(GetParam());
+  const Profile profile_ = LoadProfile("generic");
+  std::vector<Case> calls_;
+};
+
+TEST_P(Steps, TheEmulatorPassesWithAnyNumberOfThreads) {
+  for (const Case& call : calls_) {
+    const Case completed = op_.Emulate(call, profile_, {2});
+    EXPECT_FALSE(op_.Describe(completed, profile_).empty());
+    const CaseResult bound = VerifyCase(completed, profile_, Tier::kBound, {2});
+    const CaseResult tight = VerifyCase(completed, profile_, Tier::kTight, {2});
+    EXPECT_EQ(bound.verdict, Verdict::kPass) << CaseText(bound);
+    EXPECT_EQ(tight.verdict, Verdict::kPass) << CaseText(tight);
+    EXPECT_EQ(tight.row_ratios, VerifyCase(completed, profile_, Tier::kTight, {1}).row_ratios);
+  }
+}
+
+TEST_P(Steps, EveryFaultIsCaughtAndNamed) {
+  for (const Fault& fault : model_.List()) {
+    for (const PlantedFault& planted : VariantsOf(fault)) {
+      bool named = false;
+      for (size_t i = 0; i < calls_.size() && !named; ++i) {
+        const Case completed = model_.Emulate(calls_[i], {}, profile_, planted, {2}).completed;
+        const CaseResult result = VerifyCase(completed, profile_, Tier::kTight, {2});
+        ASSERT_NE(result.verdict, Verdict::kError) << planted.Spelling() << CaseText(result);
+        if (result.verdict != Verdict::kFail) continue;
+        const Findings findings = model_.Diagnose({completed}, result, profile_, {2});
+        named = !findings.suspects.empty() && findings.suspects[0].planted.fault == &fault;
+      }
+      EXPECT_TRUE(named) << planted.Spelling();
+    }
+  }
+}
+
+// Whatever is missing or has the wrong shape, the answer is a verdict or a message, not a crash.
+TEST_P(Steps, DamagedCasesAreRefused) {
+  const Case completed = op_.Emulate(calls_.front(), profile_, {2});
+  int errors = 0;
+  for (const auto& [name, tensor] : completed.tensors) {
+    std::vector<Case> damaged(4, completed);
+    damaged[0].tensors.erase(name);
+    --damaged[1].tensors[name].shape.front();
+    damaged[2].tensors[name].shape.back() = 0;
+    damaged[3].tensors[name] = TensorOfIntegers({}, std::array<int64_t, 1>{-7});
+    for (const Case& source : damaged) {
+      const CaseResult result = VerifyCase(source, profile_, Tier::kTight, {2});
+      errors += result.verdict == Verdict::kError ? 1 : 0;
+      EXPECT_FALSE(result.summary.empty());
+    }
+  }
+  EXPECT_GE(errors, 4);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(StepNames()),
+                         [](const auto& test) { return test.param; });
+
+}  // namespace
+}  // namespace lastbit

@@ -1,0 +1,146 @@
+// The op `indexer_topk`. A list is judged as a set, since kernels place their results by atomics.
+#include "emulator/attention/problem.h"
+#include "emulator/case/arrays.h"
+#include "emulator/topk/topk.h"
+#include "verify/indexer/budget.h"
+#include "verify/indexer/trials.h"
+#include "verify/step/element_judge.h"
+#include "verify/step/recipes.h"
+#include "verify/topk/trials.h"
+
+namespace lastbit {
+namespace {
+
+// Marks the chosen positions of the span. Returns what is wrong with the list, if anything.
+std::string ReadChoice(std::span<const int64_t> list, int64_t first_index,
+                       std::vector<bool>& chosen) {
+  const int64_t end = first_index + std::ssize(chosen);
+  for (size_t entry = 0; entry < list.size(); ++entry) {
+    const int64_t index = list[entry];
+    if (index == kNoKey) continue;
+    if (index < first_index || index >= end) {
+      return Text("entry {} is {}, outside the span [{}, {})", entry, index, first_index, end);
+    }
+    if (chosen[index - first_index]) return Text("entry {} repeats the index {}", entry, index);
+    chosen[index - first_index] = true;
+  }
+  return "";
+}
+
+// Looks for a key left out that beats a chosen one whatever their errors. With a budget, `logits`
+// start narrowed, and get their true allowances only if they might be such a pair.
+std::string CheckOrder(std::vector<Ball>& logits, const std::vector<bool>& chosen,
+                       int64_t first_index, const LogitBudget* budget) {
+  std::vector<bool> final(logits.size(), budget == nullptr);
+  while (true) {
+    int64_t in = -1;
+    int64_t out = -1;
+    for (int64_t i = 0; i < std::ssize(logits); ++i) {
+      if (chosen[i] && (in < 0 || logits[i].High() < logits[in].High())) in = i;
+      if (!chosen[i] && (out < 0 || logits[i].Low() > logits[out].Low())) out = i;
+    }
+    if (in < 0 || out < 0 || logits[out].Low() <= logits[in].High()) return "";
+    if (budget == nullptr || (final[in] && final[out])) {
+      return Text("index {} (logit {:.9g}) is left out, but {} (logit {:.9g}) is chosen",
+                  first_index + out, logits[out].value, first_index + in, logits[in].value);
+    }
+    for (const int64_t i : {in, out}) {
+      if (!final[i]) logits[i] = budget->Logit(i);
+      final[i] = true;
+    }
+  }
+}
+
+std::string CheckList(const TopkProblem& problem, int64_t token, std::span<const int64_t> list,
+                      const LogitBudget* budget) {
+  const KeySpan& span = problem.spans[token];
+  const int64_t first_index = span.begin - problem.Origin(token);
+  std::vector<bool> chosen(span.Length());
+  if (std::string wrong = ReadChoice(list, first_index, chosen); !wrong.empty()) return wrong;
+  std::vector<Ball> logits;
+  int64_t candidates = 0;  // A key that is masked by -inf need not be listed.
+  for (int64_t i = 0; i < span.Length(); ++i) {
+    logits.push_back(budget != nullptr
+                         ? budget->Narrowed(i)
+                         : Ball{problem.logits[token * problem.columns + span.begin + i]});
+    candidates += logits.back().value > -INFINITY ? 1 : 0;
+  }
+  const int64_t count = std::count(chosen.begin(), chosen.end(), true);
+  if (count < std::min(problem.k, candidates)) {
+    return Text("the list holds {}, but should hold {}", Count(count, "key"),
+                std::min(problem.k, candidates));
+  }
+  return CheckOrder(logits, chosen, first_index, budget);
+}
+
+CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
+                     const Execution& execution) {
+  TopkProblem problem = ResolveTopk(source);
+  const std::vector<int64_t> indices = ReadIntegers(source.Require("topk_indices"), "topk_indices");
+  if (problem.fused && tier == Tier::kExact) {
+    problem.logits = ReplayIndexer(*problem.fused, RequireIndexerRecipe(profile), execution);
+    problem.fused.reset();
+  }
+  ElementJudge judge(problem.tokens);
+  std::vector<int64_t> costs;
+  for (const KeySpan& span : problem.spans) costs.push_back(span.Length() + problem.k);
+  ForEachTask(costs, execution, [&](int64_t token, int threads) {
+    std::optional<LogitBudget> budget;
+    if (problem.fused) budget.emplace(*problem.fused, token, profile.contract.units, tier, threads);
+    const std::string wrong =
+        CheckList(problem, token, std::span(indices).subspan(token * problem.k, problem.k),
+                  budget ? &*budget : nullptr);
+    if (wrong.empty()) return judge.Accept(token, 1);
+    judge.Reject(token, [&] { return wrong; });
+  });
+  return judge.Result("lists");
+}
+
+Case Emulate(const Case& source, const Profile& profile, const Execution& execution) {
+  TopkProblem problem = ResolveTopk(source);
+  if (problem.fused) {
+    problem.logits =
+        ReplayIndexer(*problem.fused, profile.indexer.value_or(IndexerRecipe()), execution);
+  }
+  Case emulated = source;
+  emulated.tensors["topk_indices"] =
+      TensorOfIntegers({problem.tokens, problem.k}, SelectTopk(problem));
+  return emulated;
+}
+
+Case Sorted(Case source) {
+  const Tensor lists = Shaped(source, "topk_indices", {kAny, kAny}, "tokens, top_k");
+  std::vector<int64_t> indices = ReadIntegers(lists, "topk_indices");
+  for (auto row = indices.begin(); row != indices.end(); row += lists.shape[1]) {
+    std::sort(row, row + lists.shape[1], std::less<uint64_t>());  // So that -1 comes last.
+  }
+  source.tensors["topk_indices"] = TensorOfIntegers(lists.shape, indices);
+  return source;
+}
+
+}  // namespace
+
+Step TopkStep() {
+  Step step;
+  step.name = "indexer_topk";
+  step.inputs = IndexerInputNames();
+  step.inputs.emplace_back("logits");
+  step.settings = {{"top_k", int64_t{0}, true}, {"topk_origin", std::string("span")}};
+  step.outputs = {"topk_indices"};
+  step.essential = {{"logits", "q"}, {"cu_seqlen_ke", "seq_lens"}, {"top_k", "topk_indices"}};
+  step.dtypes = {"e4m3fn"};
+  step.describe = [](const Case& source, const Profile&) -> std::vector<Detail> {
+    const TopkProblem problem = ResolveTopk(source);
+    return {{"lists", Text("{} of {}", problem.tokens, Count(problem.k, "key"))},
+            {"indices", Text("count from the start of the {}", Name(problem.origin))},
+            {"logits", problem.fused ? "computed by the kernel" : "given"}};
+  };
+  step.judge = JudgeTopk;
+  step.emulate = Emulate;
+  step.canonical = Sorted;
+  step.families = TopkFamilies();
+  step.faults = TopkFaults();
+  return step;
+}
+
+}  // namespace lastbit
