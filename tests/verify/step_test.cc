@@ -1,10 +1,12 @@
 // What holds for every op around attention: its emulator passes its suite, and its faults do not.
 #include <gtest/gtest.h>
 
+#include "tests/helpers/data.h"
 #include "verify/faults/catalogue.h"
 #include "verify/op.h"
 #include "verify/profile/profile.h"
 #include "verify/report/text_report.h"
+#include "verify/step/step.h"
 
 namespace lastbit {
 namespace {
@@ -76,6 +78,53 @@ TEST_P(Steps, DamagedCasesAreRefused) {
     }
   }
   EXPECT_GE(errors, 4);
+}
+
+TEST(Topk, IsJudgedAsASet) {
+  Case call;
+  call.metadata["op"] = "indexer_topk";
+  call.tensors = {
+      {"logits", TensorOfValues(kFp32, {1, 7}, std::array{9.F, 1.F, 5.F, 2.F, 2.F, 7.F, 9.F})},
+      {"cu_seqlen_ks", ListOf({1})},
+      {"cu_seqlen_ke", ListOf({6})}};
+  const auto report = [&](const std::vector<int64_t>& list) {
+    call.tensors["topk_indices"] = TensorOfIntegers({1, std::ssize(list)}, list);
+    return CaseText(VerifyCase(call, Profile(), Tier::kTight, {}));
+  };
+  const std::vector<std::pair<std::vector<int64_t>, std::string>> lists = {
+      {{4, 1, 2}, "PASS"},
+      {{3, 4, 1}, "PASS"},
+      {{0, -1, 1, 2, 3, 4}, "PASS"},
+      {{4, 1, 1}, "repeats the index 1"},
+      {{4, 1, 5}, "outside the span"},
+      {{4, 1, -1}, "holds 2 keys, but should hold 3"},
+      {{4, 2, 3}, "index 1 (logit 5) is left out"}};
+  for (const auto& [list, words] : lists) {
+    EXPECT_NE(report(list).find(words), std::string::npos) << report(list);
+  }
+}
+
+TEST(NzCache, AttentionReadsItAndFailsAPlainOneReadSo) {
+  const Case plain = test::BundledCapture("flashinfer-fa3-bf16-causal-p16-unit");
+  const Profile profile = ProfileFor(plain, {});
+  Case misread = plain;
+  misread.metadata["kv_layout"] = "nz";
+  Case nz = misread;
+  for (const auto& [name, cache] : plain.tensors) {
+    if (!name.ends_with("_cache")) continue;
+    const int64_t page = cache.shape[1];
+    const int64_t width = cache.shape.back();
+    const std::vector<float> values = ReadFloats(cache, name);
+    std::vector<float> moved(values.size());
+    for (int64_t i = 0; i < cache.Size(); ++i) {
+      const int64_t key = i / width % page;
+      const int64_t dim = i % width;
+      moved[i - i % (page * width) + dim / 16 * page * 16 + key * 16 + dim % 16] = values[i];
+    }
+    nz.tensors[name] = TensorOfValues(kBf16, {cache.shape[0], width / 16, page, 16}, moved);
+  }
+  EXPECT_EQ(VerifyCase(nz, profile, Tier::kExact, {2}).verdict, Verdict::kPass);
+  EXPECT_EQ(VerifyCase(misread, profile, Tier::kBound, {2}).verdict, Verdict::kFail);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(StepNames()),

@@ -15,6 +15,7 @@ ElementJudge::ElementJudge(int64_t tokens, int heads)
 
 void ElementJudge::Compare(const Output& output, int64_t row, int64_t column, double kernel,
                            Ball expected) {
+  if (std::isnan(expected.radius)) expected.radius = INFINITY;  // An unbounded term times zero.
   Row& state = rows_[row];
   ++state.compared;
   if (!output.column.empty()) {
@@ -68,8 +69,9 @@ std::vector<Detail> ElementJudge::Details(int64_t row) const {
   const Output& output = worst.output;
   const std::string column =
       output.column.empty() ? "" : Text(", {} {}", output.column, worst.column);
-  std::vector<Detail> details = {{"worst", Text("{}[{}{}]", output.name, RowText(row, output.per_head), column)},
-                                 {"kernel", WordText(worst.kernel, output.format)}};
+  std::vector<Detail> details = {
+      {"worst", Text("{}[{}{}]", output.name, RowText(row, output.per_head), column)},
+      {"kernel", WordText(worst.kernel, output.format)}};
   if (worst.bitwise) {
     details.push_back({"replay", WordText(worst.expected.value, output.format)});
     return details;
@@ -105,7 +107,8 @@ CaseResult ElementJudge::RowsResult(std::string_view counted) const {
     bitwise = bitwise || row.bitwise;
     if (row.ratio > rows_[worst].ratio) worst = i;
     const auto ratio = static_cast<float>(row.ratio);
-    result.row_ratios.push_back(row.failed > 0 ? std::max(ratio, std::nextafter(1.0F, 2.0F)) : ratio);
+    result.row_ratios.push_back(row.failed > 0 ? std::max(ratio, std::nextafter(1.0F, 2.0F))
+                                               : ratio);
   }
   if (compared == 0) {
     result.verdict = Verdict::kSkipped;
@@ -121,8 +124,8 @@ CaseResult ElementJudge::RowsResult(std::string_view counted) const {
     result.compared = compared;
     result.summary = Text("{} of {} output words differ from the replay", failed, compared);
   } else if (failed > 0) {
-    result.summary = Text("{} of {} {} are wrong, in {} of {}", failed, compared, counted, failed_rows,
-                          Count(std::ssize(rows_), "row"));
+    result.summary = Text("{} of {} {} are wrong, in {} of {}", failed, compared, counted,
+                          failed_rows, Count(std::ssize(rows_), "row"));
   } else if (live > 0 && blind == live) {
     result.verdict = Verdict::kInconclusive;
     result.summary = "the budget is so wide that zeros would pass in 100% of the rows";

@@ -1,6 +1,7 @@
 #include "verify/attention/live/dialects.h"
 
 #include "emulator/attention/resolve.h"
+#include "emulator/case/nz_layout.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -51,6 +52,11 @@ Case InputsOf(Case source, const Abilities& path, const Conventions& conventions
     source.tensors.erase(name);
   }
   if (!path.Takes("num_kv_splits")) source.metadata.erase("num_kv_splits");
+  for (const char* name : {"kv_cache", "ckv_cache", "kpe_cache"}) {  // Kernels get plain pages.
+    const Tensor* cache = source.Find(name);
+    if (cache != nullptr && IsNz(source)) source.tensors[name] = FromNz(*cache, name);
+  }
+  source.metadata.erase("kv_layout");
   source.metadata["lse_base"] = Name(conventions.lse_base);
   source.metadata["lse_sink"] = Name(conventions.lse_sink);
   return source;
@@ -128,7 +134,7 @@ class Attention final : public Dialects {
     Call call;
     call.recorded = InputsOf(source, path, conventions);
     AttentionProblem problem = ResolveAttention(call.recorded, conventions);
-    RequireExpressible(source, problem, path);
+    RequireExpressible(call.recorded, problem, path);
     if (!profile.contract.ignores_unused_scales) DropUnusedScales(problem, call.recorded);
     if (NeedsTranslation(source, path)) {
       call.recorded = WithTopKLists(call.recorded, problem);
