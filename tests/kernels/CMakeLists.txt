@@ -20,7 +20,7 @@ endfunction()
 
 add_live_test(ExampleKernel.PassesTheSuite $<TARGET_FILE:lastbit_example> --shard 1/3)
 
-# The simulation takes about a millisecond a key, so it gets short cases of each feature.
+# The simulation is slow, so it gets short cases of each feature.
 set(short_cases topk-holes-nan* topk-past-cache-nan empty-first-sinks* heads-17 causal-empty-rows
                 strides-sliced sinks-extreme+150 length-129-alone*)
 list(TRANSFORM short_cases PREPEND --only=)

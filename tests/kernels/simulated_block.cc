@@ -3,10 +3,11 @@
 #include <ucontext.h>
 
 #include <array>
+#include <bit>
 #include <memory>
 #include <vector>
 
-#include "numerics/matrix_unit.h"
+#include "numerics/tile_product.h"
 
 namespace lastbit::kernels {
 namespace {
@@ -52,20 +53,22 @@ void Shuffle(std::span<Thread> wave) {
 }
 
 void Multiply(std::span<Thread> wave) {
-  std::array<std::array<float, 16>, 16> a = {};
-  std::array<std::array<float, 16>, 16> b = {};
-  for (int lane = 0; lane < kWaveSize; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      a[lane % 16][lane / 16 * 4 + i] = Decode(wave[lane].a >> 16 * i & 0xFFFF, kBf16);
-      b[lane % 16][lane / 16 * 4 + i] = Decode(wave[lane].b >> 16 * i & 0xFFFF, kBf16);
+  std::array<float, 256> a = {};  // [row][k]
+  std::array<float, 256> b = {};  // [k][column]
+  std::array<float, 256> d = {};  // [row][column]
+  const auto for_each_element = [&](const auto& visit) {
+    for (int lane = 0; lane < kWaveSize; ++lane) {
+      for (int i = 0; i < 4; ++i) visit(wave[lane], i, lane / 16 * 4 + i, lane % 16);
     }
-  }
-  for (int lane = 0; lane < kWaveSize; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      float& d = wave[lane].d[i];
-      d = Dot(MatrixUnit::kCdna3, kBf16, a[lane / 16 * 4 + i], b[lane % 16], d);
-    }
-  }
+  };
+  for_each_element([&](const Thread& thread, int i, int place, int line) {
+    a[line * 16 + place] = std::bit_cast<float>(static_cast<uint32_t>(thread.a >> 16 * i) << 16);
+    b[place * 16 + line] = std::bit_cast<float>(static_cast<uint32_t>(thread.b >> 16 * i) << 16);
+    d[place * 16 + line] = thread.d[i];
+  });
+  MultiplyTile({MatrixUnit::kCdna3, kBf16, b.data(), a.data(), 16, 1, 16, 16}, d.data());
+  for_each_element(
+      [&](Thread& thread, int i, int place, int line) { thread.d[i] = d[place * 16 + line]; });
 }
 
 // Runs a wave until it reaches a barrier or its end.
