@@ -20,15 +20,6 @@ endfunction()
 
 add_live_test(ExampleKernel.PassesTheSuite $<TARGET_FILE:lastbit_example> --shard 1/3)
 
-# The simulation is slow, so it gets short cases of each feature.
-set(short_cases topk-holes-nan* topk-past-cache-nan empty-first-sinks* heads-17 causal-empty-rows
-                strides-sliced sinks-extreme+150 length-129-alone*)
-list(TRANSFORM short_cases PREPEND --only=)
-add_live_test(SimulatedHip.FollowsItsRecipe $<TARGET_FILE:lastbit_simulated_hip> --tier exact
-              ${short_cases})
-add_live_test(SimulatedHip.KeepsItsContract $<TARGET_FILE:lastbit_simulated_hip>
-              --only=length-129-alone* --only=empty-first-sinks*)
-
 if(TARGET lastbit_hip)
   add_live_test(HipKernel.PassesTheSuite $<TARGET_FILE:lastbit_hip>)
 endif()

@@ -155,7 +155,8 @@ FragmentMap::Place FragmentMap::OfA(int thread, int index) const {
 FragmentMap::Place FragmentMap::OfB(int thread, int index) const {
   if (wave) return {thread % 16, thread / 16 * b_elements + index};
   const int per_word = length / 8;
-  return {thread % 32 / 4, index / per_word * length / 2 + thread % 4 * per_word + index % per_word};
+  const int half = index / per_word;
+  return {thread % 32 / 4, half * length / 2 + thread % 4 * per_word + index % per_word};
 }
 
 FragmentMap::Place FragmentMap::OfC(int thread, int index) const {
