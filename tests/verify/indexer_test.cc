@@ -63,7 +63,7 @@ TEST(Indexer, TheOracleEqualsPlainLoopsOnEveryCode) {
     const IndexerProblem problem = ResolveIndexer(call);
     const std::vector<float> k = ReadFloats(call.Require("k"), "k");
     test::ForEachSimdTarget([&] {
-      const std::vector<LogitSums> logits = ReferenceLogits(problem, 0, 1);
+      const std::vector<LogitSums> logits = IndexerOracle(problem, 1).Logits(0, 1);
       for (int64_t key = 0; key < kKeys; ++key) {
         double expected = 0;
         for (int head = 0; head < kHeads; ++head) {
@@ -87,10 +87,11 @@ TEST(Indexer, TightSeesTwoPercentInTheScaleOfNearlyEveryKey) {
     const IndexerProblem problem = ResolveIndexer(capture);
     const std::vector<float> logits = ReadFloats(capture.Require("logits"), "logits");
     const Contract contract = ProfileFor(capture, {}).contract;
+    const IndexerOracle oracle(problem, 1);
     std::set<int64_t> used;
     std::set<int64_t> caught;
     for (int64_t token = 0; token < problem.tokens; ++token) {
-      const LogitBudget budget(problem, token, contract.units, Tier::kTight, 1);
+      const LogitBudget budget(oracle, token, contract.units, Tier::kTight, 1);
       const KeySpan& span = problem.spans[token];
       for (int64_t key = span.begin; key < span.end; ++key) {
         used.insert(key);

@@ -66,9 +66,10 @@ double LastPlace(const BlockRule& rule) { return Pow2(-rule.result_bits - 1); }
 
 }  // namespace
 
-LogitBudget::LogitBudget(const IndexerProblem& problem, int64_t token,
+LogitBudget::LogitBudget(const IndexerOracle& oracle, int64_t token,
                          std::span<const MatrixUnit> units, Tier tier, int threads)
-    : problem_(problem), token_(token), sums_(ReferenceLogits(problem, token, threads)) {
+    : problem_(oracle.Problem()), token_(token), sums_(oracle.Logits(token, threads)) {
+  const IndexerProblem& problem = problem_;
   for (const MatrixUnit unit : units) {
     const double error =
         ErrorPerMagnitude({&unit, 1}, problem.operands, problem.width) + kFoldingError;

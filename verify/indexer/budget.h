@@ -12,7 +12,7 @@ namespace lastbit {
 class LogitBudget {
  public:
   // `tier` is kBound or kTight. The kernel may use any of `units`.
-  LogitBudget(const IndexerProblem& problem, int64_t token, std::span<const MatrixUnit> units,
+  LogitBudget(const IndexerOracle& oracle, int64_t token, std::span<const MatrixUnit> units,
               Tier tier, int threads);
 
   // The reference and its allowance. This looks at every product, so it is slow.

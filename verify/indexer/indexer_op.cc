@@ -79,11 +79,12 @@ CaseResult JudgeLogits(const Case& source, const Profile& profile, Tier tier,
     }
     return judge.Result();
   }
+  const IndexerOracle oracle(problem, execution.threads);
   std::vector<char> cut_short(problem.tokens);
   ForEachTask(problem.Costs(), execution, [&](int64_t token, int threads) {
     const KeySpan& span = problem.spans[token];
     if (span.Length() == 0) return;
-    const LogitBudget budget(problem, token, profile.contract.units, tier, threads);
+    const LogitBudget budget(oracle, token, profile.contract.units, tier, threads);
     cut_short[token] = static_cast<char>(JudgeRow(
         budget, output, token, span, &logits[token * problem.columns + span.begin], judge));
   });

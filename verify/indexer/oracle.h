@@ -12,7 +12,22 @@ struct LogitSums {
   double squares = 0;    // Of x^2.
 };
 
-// One for each key of the token's span.
-std::vector<LogitSums> ReferenceLogits(const IndexerProblem& problem, int64_t token, int threads);
+class IndexerOracle {
+ public:
+  IndexerOracle(const IndexerProblem& problem, int threads);
+  ~IndexerOracle();
+
+  const IndexerProblem& Problem() const { return problem_; }
+
+  // One for each key of the token's span.
+  std::vector<LogitSums> Logits(int64_t token, int threads) const;
+
+  struct Keys;
+
+ private:
+  const IndexerProblem& problem_;
+  // Contiguous keys are prepared once, if many tokens share them. Else it is empty.
+  std::vector<Keys> prepared_;
+};
 
 }  // namespace lastbit

@@ -81,12 +81,14 @@ CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
     problem.logits = ReplayIndexer(*problem.fused, RequireIndexerRecipe(profile), execution);
     problem.fused.reset();
   }
+  std::optional<IndexerOracle> oracle;
+  if (problem.fused) oracle.emplace(*problem.fused, execution.threads);
   ElementJudge judge(problem.tokens);
   std::vector<int64_t> costs;
   for (const KeySpan& span : problem.spans) costs.push_back(span.Length() + problem.k);
   ForEachTask(costs, execution, [&](int64_t token, int threads) {
     std::optional<LogitBudget> budget;
-    if (problem.fused) budget.emplace(*problem.fused, token, profile.contract.units, tier, threads);
+    if (oracle) budget.emplace(*oracle, token, profile.contract.units, tier, threads);
     const std::string wrong =
         CheckList(problem, token, std::span(indices).subspan(token * problem.k, problem.k),
                   budget ? &*budget : nullptr);
