@@ -45,7 +45,8 @@ endfunction()
 lastbit_add_layer(support PUBLIC lastbit_settings)
 lastbit_add_layer(numerics PUBLIC lastbit_support PRIVATE lastbit::highway)
 lastbit_add_layer(emulator PUBLIC lastbit_numerics PRIVATE lastbit::highway lastbit::json)
-lastbit_add_layer(verify PUBLIC lastbit_emulator PRIVATE lastbit::highway lastbit::json lastbit::toml)
+lastbit_add_layer(verify PUBLIC lastbit_emulator lastbit_kernel_interface ${CMAKE_DL_LIBS}
+                  PRIVATE lastbit::highway lastbit::json lastbit::toml)
 lastbit_embed_profiles(lastbit_verify)
 lastbit_embed_python_worker(lastbit_verify)
 

@@ -3,7 +3,6 @@ enable_language(C)
 # The only thing that kernels share with the rest of the project.
 add_library(lastbit_kernel_interface INTERFACE)
 target_include_directories(lastbit_kernel_interface INTERFACE include)
-target_link_libraries(lastbit_verify PUBLIC lastbit_kernel_interface ${CMAKE_DL_LIBS})
 
 add_library(lastbit_example MODULE example/example_kernel.c)
 target_link_libraries(lastbit_example PRIVATE lastbit_kernel_interface m)
