@@ -18,6 +18,7 @@ foreach(layer numerics emulator verify)
   endif()
 endforeach()
 
+add_subdirectory(faults)
 add_subdirectory(kernels)
 
 add_executable(round_floats tools/round_floats.cc)

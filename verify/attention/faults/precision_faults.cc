@@ -197,6 +197,7 @@ std::vector<AttentionFault> PrecisionFaults() {
        .place = kRecipe,
        .wrong = "The output accumulator is chopped to 13 fraction bits after every 32 keys.",
        .exposed_by = "Many thousand keys in one split, with values of one sign.",
+       .contract = "generic-unsplit",
        .depends = Depends::kOnTile,
        .plant = TruncateAccumulator},
       {.name = "accumulator-rounded",

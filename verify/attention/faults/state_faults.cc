@@ -3,6 +3,7 @@
 
 #include "support/random.h"
 #include "verify/attention/faults/defect.h"
+#include "verify/faults/catalogue.h"
 
 namespace lastbit {
 namespace {
@@ -62,14 +63,15 @@ void KeepWorkspace(const Scene& scene, Defect& defect) {
   };
 }
 
+// A call with the same inputs overwrites the result with itself, which nobody can see.
 void ReuseOutput(const Scene& scene, Defect& defect) {
-  const AttentionProblem& problem = scene.problem;
-  const bool fits = std::ranges::any_of(scene.earlier, [&](const Case& call) {
-    return call.Require("out").Size() == problem.Rows() * problem.value_width &&
-           call.Require(problem.queries.parts.front().tensor).data !=
-               scene.source.Require(problem.queries.parts.front().tensor).data;
-  });
-  if (fits) defect.breaches = {Breach::kResultOverwritten};
+  const int64_t size = scene.problem.Rows() * scene.problem.value_width;
+  for (Case call : scene.earlier) {
+    if (call.Require("out").Size() != size) continue;
+    call.tensors.erase("out");
+    call.tensors.erase("lse");
+    if (!ChangedTensors(call, scene.source).empty()) defect.breaches = {Breach::kResultOverwritten};
+  }
 }
 
 // Imitates the symptom only. The draws differ from call to call of a sequence.

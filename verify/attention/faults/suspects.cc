@@ -78,6 +78,25 @@ std::vector<Structure> Structures(const Scene& scene) {
       structures.push_back({Depends::kOnSplits, recipe, Text("{} splits", count)});
     }
   }
+  // Tiles count from the start of a split, so a fault of the tiles depends on both.
+  for (const int tile : {64, 32, 128, 1 << 14}) {
+    recipe.tile = tile;
+    for (const int granule : {1, std::min(tile, 128)}) {
+      for (const int count : {4, 2, 8, 3}) {
+        recipe.split_granule = granule;
+        recipe.split_count = count;
+        structures.push_back(
+            {Depends::kOnTile, recipe, Text("{} splits and tiles of {} keys", count, tile)});
+      }
+    }
+    for (const int length : {256, 512, 1024}) {
+      Recipe chunked = recipe;
+      chunked.split_plan = SplitPlan::kChunks;
+      chunked.split_length = length;
+      structures.push_back(
+          {Depends::kOnTile, chunked, Text("splits of {} keys and tiles of {}", length, tile)});
+    }
+  }
   return structures;
 }
 

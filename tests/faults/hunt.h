@@ -1,0 +1,28 @@
+// The suite against the emulator with one fault, under the contract that the fault names.
+#pragma once
+
+#include "verify/faults/catalogue.h"
+#include "verify/live/run_trial.h"
+
+namespace lastbit::test {
+
+// The trials that caught a fault before; empty where none did, or the fault is new.
+struct Hints {
+  std::string quick;
+  std::string full;
+  bool quick_misses = false;
+};
+
+// `table` is the text of docs/fault-table.md.
+Hints HintsFor(std::string table, const CatalogueEntry& entry);
+
+// A trial that fails, with its diagnosis; nothing if the fault survives. Trials run in the suite's
+// order, except that `hint` comes first.
+std::optional<TrialRun> Hunt(const CatalogueEntry& entry, SuiteSize size, std::string_view hint);
+
+bool RanksFirst(const CatalogueEntry& entry, const TrialRun& run);
+
+// The op that a fault is hunted in.
+std::string OpOf(const CatalogueEntry& entry);
+
+}  // namespace lastbit::test

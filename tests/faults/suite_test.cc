@@ -1,0 +1,62 @@
+// The figures of docs/fault-table.md still hold. Each hunt starts with the trial that the table
+// names, so that it is short unless that trial has lost its power.
+#include <gtest/gtest.h>
+
+#include <iostream>
+#include <set>
+
+#include "support/files.h"
+#include "tests/faults/hunt.h"
+#include "verify/faults/emulated_kernel.h"
+#include "verify/op.h"
+
+namespace lastbit {
+namespace {
+
+TEST(Suite, CatchesAndNamesTheCatalogue) {
+  const std::string table = ReadTextFile(LASTBIT_FAULT_TABLE);
+  const std::vector<CatalogueEntry> catalogue = Catalogue();
+  size_t in_quick = 0;
+  size_t first = 0;
+  for (const CatalogueEntry& entry : catalogue) {
+    const test::Hints hints = test::HintsFor(table, entry);
+    std::optional<TrialRun> run = test::Hunt(entry, SuiteSize::kFull, hints.full);
+    EXPECT_TRUE(run) << entry.planted.Spelling() << " survives the full suite";
+    if (!hints.quick_misses) {
+      std::optional<TrialRun> quick = test::Hunt(entry, SuiteSize::kQuick, hints.quick);
+      in_quick += quick ? 1 : 0;
+      if (quick) run = std::move(quick);
+    }
+    first += run && test::RanksFirst(entry, *run) ? 1 : 0;
+  }
+  std::cout << Text("Of {} faults, quick catches {}, and {} rank first.\n", catalogue.size(),
+                    in_quick, first);
+  EXPECT_GE(100 * in_quick, 90 * catalogue.size());
+  EXPECT_GE(100 * first, 85 * catalogue.size());
+}
+
+// Otherwise a fault could be "caught" by a failure that is not its own.
+TEST(Suite, PassesTheSameTrialsWithoutTheFault) {
+  const std::string table = ReadTextFile(LASTBIT_FAULT_TABLE);
+  std::set<std::string> done;
+  int tried = 0;
+  for (const CatalogueEntry& entry : Catalogue()) {
+    const Fault& fault = *entry.planted.fault;
+    const std::string id = test::HintsFor(table, entry).full;
+    if (!done.insert(Text("{} {} {} {}", test::OpOf(entry), fault.path, fault.contract, id)).second)
+      continue;
+    const Profile profile = LoadProfile(fault.contract);
+    const std::unique_ptr<Kernel> correct = MakeEmulatedKernel(profile, std::nullopt, 1);
+    const Abilities path = entry.model->Paths().at(fault.path);
+    for (const Trial& trial : OpNamed(path.op).Suite(path, profile, SuiteSize::kFull, 0)) {
+      if (trial.id != id) continue;
+      ++tried;
+      const CaseResult result = RunTrial(*correct, trial, profile, Tier::kTight, {});
+      EXPECT_EQ(result.verdict, Verdict::kPass) << trial.id << ": " << result.summary;
+    }
+  }
+  EXPECT_GE(tried, 20);
+}
+
+}  // namespace
+}  // namespace lastbit

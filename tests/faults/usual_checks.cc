@@ -1,0 +1,187 @@
+#include "tests/faults/usual_checks.h"
+
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "numerics/quantize.h"
+#include "support/random.h"
+#include "verify/attention/budget/tile_budget.h"
+#include "verify/attention/faults/attention_faults.h"
+
+namespace lastbit::test {
+namespace {
+
+constexpr int64_t kRequests = 4;
+constexpr int64_t kHeads = 16;
+constexpr int64_t kWidth = 576;
+constexpr int64_t kPageSize = 64;
+constexpr int64_t kPagesEach = 16;
+constexpr int64_t kPages = kRequests * kPagesEach;
+constexpr int64_t kTopK = 512;
+
+std::vector<float> Normal(int64_t count, Random& random) {
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(random.Bell());
+  return values;
+}
+
+void AddFp8(const std::string& name, const std::string& scale_name, const Shape& shape,
+            std::span<const float> values, Case& target) {
+  const Quantized quantized = QuantizeTensor(values, kE4m3, Fp8Scale::kExact);
+  target.tensors[name] = TensorOfCodes(DType::kE4m3, shape, quantized.codes);
+  target.tensors[scale_name] = TensorOfValues(kFp32, {1}, quantized.scales);
+}
+
+Tensor DsMlaCache(std::span<const float> values) {
+  std::vector<std::byte> bytes;
+  const auto append = [&](auto span) { bytes.insert(bytes.end(), span.begin(), span.end()); };
+  for (; !values.empty(); values = values.subspan(kWidth)) {
+    const Quantized latent = QuantizeGroups(values.first(512), kE4m3, 128, Fp8Scale::kExact);
+    const Tensor rope = TensorOfValues(kBf16, {64}, values.subspan(512, 64));
+    append(std::as_bytes(std::span(latent.codes)));
+    append(std::as_bytes(std::span(latent.scales)));
+    append(std::span(rope.data, 128));
+  }
+  return TensorOfBytes(DType::kU8, {kPages, kPageSize, 656}, std::move(bytes));
+}
+
+void AddCache(const std::string& format, Random& random, Case& target) {
+  const std::vector<float> values = Normal(kPages * kPageSize * kWidth, random);
+  if (format == "bf16") {
+    target.tensors["kv_cache"] = TensorOfValues(kBf16, {kPages, kPageSize, kWidth}, values);
+  } else if (format == "e4m3fn") {
+    AddFp8("kv_cache", "kv_scale", {kPages, kPageSize, kWidth}, values, target);
+  } else if (format == "fp8_ds_mla") {
+    target.metadata["kv_format"] = format;
+    target.tensors["kv_cache"] = DsMlaCache(values);
+  } else {
+    target.metadata["kv_format"] = format;
+    const Quantized blocks = QuantizeMx(values, kE2m1, MxScale::kEven);
+    target.tensors["kv_cache"] =
+        TensorOfCodes(DType::kU8, {kPages, kPageSize, kWidth / 2}, PackNibbles(blocks.codes));
+    target.tensors["kv_scale"] =
+        TensorOfValues(kE8m0, {kPages, kPageSize, kWidth / kMxBlock}, blocks.scales);
+  }
+}
+
+std::vector<int64_t> Shuffled(int64_t count, Random& random) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  random.Shuffle(numbers);
+  return numbers;
+}
+
+void AddIndices(bool sparse, int64_t queries, Random& random, Case& target) {
+  std::vector<int64_t> offsets = {0};
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> lists;
+  for (int64_t request = 0; request < kRequests; ++request) {
+    offsets.push_back(offsets.back() + queries);
+    lengths.push_back(random.Between(queries, kPagesEach * kPageSize));
+    for (int64_t query = 0; sparse && query < queries; ++query) {
+      std::vector<int64_t> list = Shuffled(kPages * kPageSize, random);
+      list.resize(std::min(lengths.back(), kTopK));
+      list.resize(kTopK, kNoKey);
+      lists.insert(lists.end(), list.begin(), list.end());
+    }
+  }
+  target.tensors["qo_indptr"] = TensorOfIntegers({kRequests + 1}, offsets);
+  if (sparse) {
+    target.tensors["topk_indices"] = TensorOfIntegers({kRequests * queries, kTopK}, lists);
+  } else {
+    target.tensors["seq_lens"] = TensorOfIntegers({kRequests}, lengths);
+    target.tensors["block_table"] =
+        TensorOfIntegers({kRequests, kPagesEach}, Shuffled(kPages, random));
+  }
+}
+
+Case UsualCase(const Abilities& path, int64_t queries) {
+  Random random(queries, "usual");
+  Case usual;
+  usual.metadata = {{"sm_scale", Text("{}", 1 / std::sqrt(192.0))}, {"causal", "true"}};
+  const Shape shape = {kRequests * queries, kHeads, kWidth};
+  const std::vector<float> values = Normal(shape[0] * kHeads * kWidth, random);
+  const std::string& type = path.dtypes.front();
+  usual.tensors["q"] = TensorOfValues(kBf16, shape, values);
+  if (type != "bf16") AddFp8("q", "q_scale", shape, values, usual);
+  usual.tensors["sinks"] = TensorOfValues(kFp32, {kHeads}, Normal(kHeads, random));
+  AddCache(path.kv_formats.front() == "same" ? type : path.kv_formats.front(), random, usual);
+  AddIndices(path.Takes("topk_indices"), queries, random, usual);
+  return usual;
+}
+
+// The three checks on one tensor. Each is written so that NaN fails it.
+class Comparison {
+ public:
+  void Add(double kernel, double reference, double budget) {
+    const double error = std::fabs(kernel - reference);
+    far_ = far_ || !(error <= 1e-2 + 1e-2 * std::fabs(reference));
+    over_budget_ = over_budget_ || !(error <= budget);
+    squared_errors_ += error * error;
+    squares_ += kernel * kernel + reference * reference;
+  }
+
+  void AddTo(UsualFailures& failures) const {
+    const UsualFailures own = {far_, !(squared_errors_ < 1e-5 * squares_), over_budget_};
+    for (size_t i = 0; i < own.size(); ++i) failures[i] = failures[i] || own[i];
+  }
+
+ private:
+  bool far_ = false;
+  bool over_budget_ = false;
+  double squared_errors_ = 0;
+  double squares_ = 0;
+};
+
+void Compare(const Case& completed, const Contract& contract, UsualFailures& failures) {
+  const AttentionProblem problem = ResolveAttention(completed, contract.conventions);
+  const StoredOutputs stored = ResolveOutputs(completed, problem);
+  const double weight_roundoff = PromisedWeightFormat(contract, problem).UnitRoundoff();
+  const double roundings = std::pow(1 + problem.out_format.UnitRoundoff(), 2);
+  const double steps = (problem.qk_width + 2) * kFp32.UnitRoundoff();
+  Comparison out;
+  Comparison lse;
+  std::vector<float> row(problem.value_width);
+  for (const RowTile& tile : RowTiles(problem)) {
+    const TileBudget budget(problem, tile, contract, Dequantization::kExact, Tier::kBound, 1);
+    for (int lane = 0; lane < tile.size; ++lane) {
+      double delta = 0;
+      for (int64_t position = 0; position < tile.length; ++position) {
+        delta = std::max(delta,
+                         steps / (1 - steps) * budget.Oracle().ScoresAt(position).magnitudes[lane]);
+      }
+      const double of_magnitude = ((1 + weight_roundoff) * std::exp(2 * delta) - 1) * roundings *
+                                  budget.Factors(lane).key_share;
+      stored.out.ReadElements(tile.rows[lane], row);
+      for (int channel = 0; channel < problem.value_width; ++channel) {
+        const double reference = budget.Reference(lane, channel);
+        out.Add(row[channel], reference,
+                of_magnitude * budget.Sums().magnitude[TileBudget::Index(lane, channel)] +
+                    (roundings - 1) * std::fabs(reference));
+      }
+      const double reference = budget.ReferenceLse(lane);
+      lse.Add(stored.lse[tile.rows[lane]], reference, delta + 4 * kFp32.HalfUlp(reference));
+    }
+  }
+  out.AddTo(failures);
+  lse.AddTo(failures);
+}
+
+}  // namespace
+
+UsualFailures RunUsualChecks(const Abilities& path, const Profile& profile,
+                             const PlantedFault& planted) {
+  static std::map<std::string, Case> made;  // Making a case takes longer than checking it.
+  UsualFailures failures = {};
+  for (const int64_t queries : {1, 2}) {
+    Case& usual = made[Text("{} {} {} {}", path.dtypes.front(), path.kv_formats.front(),
+                            Join(path.parameters, ","), queries)];
+    if (usual.tensors.empty()) usual = UsualCase(path, queries);
+    Compare(AttentionFaultModel().Emulate(usual, {}, profile, planted, {}).completed,
+            profile.contract, failures);
+  }
+  return failures;
+}
+
+}  // namespace lastbit::test

@@ -1,0 +1,20 @@
+// What other test suites do: a fixed tolerance, on random inputs.
+#pragma once
+
+#include <array>
+
+#include "verify/faults/catalogue.h"
+
+namespace lastbit::test {
+
+enum class UsualCheck { kAllClose, kCosine, kVllmBudget };
+constexpr auto NamesOf(UsualCheck) { return Names("allclose", "cosine", "vLLM's budget"); }
+
+// For each check, whether an attention kernel fails it. docs/faults.md describes the inputs.
+using UsualFailures = std::array<bool, NamesOf(UsualCheck{}).size()>;
+
+// `planted` may be a correct kernel.
+UsualFailures RunUsualChecks(const Abilities& path, const Profile& profile,
+                             const PlantedFault& planted);
+
+}  // namespace lastbit::test
