@@ -45,8 +45,8 @@ class Model : public FaultModel {
   Model() {
     // Faults that need a rare input come first: where one of them fits, it is the better guess.
     for (const auto family :
-         {ScaleFaults, CacheFormatFaults, SinkFaults, LseFaults, EmptyFaults, StateFaults,
-          AddressFaults, SparseFaults, RowFaults, PagingFaults, PrecisionFaults}) {
+         {ScaleFaults, CacheFormatFaults, SinkFaults, LseFaults, AddressFaults, EmptyFaults,
+          StateFaults, SparseFaults, RowFaults, PagingFaults, PrecisionFaults}) {
       for (const AttentionFault& own : family()) {
         mechanisms_.push_back(own);
         faults_.push_back({std::string(own.name), own.place, std::string(own.wrong),

@@ -117,8 +117,15 @@ std::vector<Trait> Candidates(const Scene& scene, std::span<const Row> rows) {
       {"are not their request's first query", [](const Row& row) { return row.position > 0; }},
       {"belong to a request with several queries", [](const Row& row) { return row.queries > 1; }},
       {"are not in the first request", [](const Row& row) { return row.request > 0; }}};
+  const std::set<int64_t> requests = FailingValues(rows, &Row::request);
   const auto add_values = [&](std::string_view phrase, int64_t Row::*field) {
     const std::set<int64_t> values = FailingValues(rows, field);
+    // Scattered values are chance, unless each fails in every failing request.
+    const bool is_range = *values.rbegin() - *values.begin() + 1 == std::ssize(values);
+    const auto is_exception = [&](const Row& row) {
+      return !row.failed && values.contains(row.*field) && requests.contains(row.request);
+    };
+    if (!is_range && std::ranges::any_of(rows, is_exception)) return;
     traits.push_back({Text("{} {}", phrase, ListText(values)),
                       [=](const Row& row) { return values.contains(row.*field); }});
   };

@@ -116,10 +116,10 @@ std::optional<double> Fit::Score() const {
   const double gain = out_.log_gain + (with_lse ? lse_.log_gain : 0);
   if (!Explains(out_) || failing_rows_ == 0 || gain < kLeastGain * failing_rows_)
     return std::nullopt;
-  const int flaws = (IsContradicted() ? 1 : 0) + (with_lse ? 0 : 2);
+  const int misses = out_.unexplained + lse_.unexplained;
+  const int flaws = (IsContradicted() ? 1 : 0) + (misses > 0 ? 1 : 0) + (with_lse ? 0 : 2);
   // Many faults give NaN or zeros, so those count only if they are in exactly the right places.
   if (flaws > 0 && !has_numbers_) return std::nullopt;
-  const int misses = out_.unexplained + lse_.unexplained;
   return kPartialPenalty * flaws +
          (out_.log_distance + lse_.log_distance + 10 * misses) / failing_rows_ - (exact_ ? 1 : 0);
 }

@@ -1,0 +1,94 @@
+// Diagnosis and shrinking of the emulator's own faulty outputs.
+#include "verify/faults/diagnosis.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/helpers/data.h"
+#include "tests/helpers/hostile_case.h"
+#include "verify/attention/faults/attention_faults.h"
+#include "verify/attention/faults/excerpt.h"
+#include "verify/faults/catalogue.h"
+#include "verify/op.h"
+
+namespace lastbit {
+namespace {
+
+TEST(Diagnosis, NamesTheFaultInAReplayOfACapture) {
+  for (const char* stem : {"flashinfer-fa3-bf16-ragged-p1-peaked", "cudnn-causal",
+                           "flashmla-sparse-decode-h128-sq2-unit"}) {
+    const Case source = test::BundledCapture(stem);
+    const Profile profile = ProfileFor(source, std::nullopt);
+    int failed = 0;
+    std::vector<std::string> misnamed;
+    for (const Fault& fault : AttentionFaultModel().List()) {
+      const Case faulty = AttentionFaultModel()
+                              .Emulate(source, {}, profile, VariantsOf(fault).front(), {})
+                              .completed;
+      CaseResult result = VerifyCase(faulty, profile, Tier::kTight, {});
+      if (result.verdict != Verdict::kFail) continue;
+      DiagnoseCase(faulty, profile, {}, result);
+      ++failed;
+      EXPECT_EQ(std::ranges::count(result.diagnosis, fault.name), 1) << stem << ": " << fault.name;
+      if (result.diagnosis.empty() || result.diagnosis.front() != fault.name)
+        misnamed.push_back(fault.name);
+    }
+    EXPECT_GE(failed, 12) << stem;
+    EXPECT_LE(100 * std::ssize(misnamed), 15 * failed) << stem << ": " << Join(misnamed, ", ");
+  }
+}
+
+// Faults read where no row refers to, so this is where one could leave its tensors.
+TEST(Diagnosis, EveryVariantAndShrinkerRunsOnHostileCases) {
+  const Profile profile = LoadProfile("generic");
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    Random random(seed);
+    test::HostileShape shape = test::RandomShape(random);
+    while (std::ranges::max(shape.lengths) > 300) shape = test::RandomShape(random);
+    const Case source = test::HostileCase(shape, random);
+    const Case correct = AttentionFaultModel().Emulate(source, {}, profile, {}, {}).completed;
+    for (const Fault& fault : AttentionFaultModel().List()) {
+      for (const PlantedFault& planted : VariantsOf(fault)) {
+        const Case faulty =
+            AttentionFaultModel().Emulate(source, {&correct, 1}, profile, planted, {}).completed;
+        for (const std::string& name : ChangedTensors(faulty, correct)) {
+          EXPECT_TRUE(name == "out" || name == "lse") << planted.Spelling();
+        }
+      }
+    }
+    for (const Shrinker& shrinker : AttentionFaultModel().Shrinkers(correct, {}, profile)) {
+      const std::optional<Case> smaller = shrinker();
+      if (!smaller) continue;
+      EXPECT_EQ(test::RefusalOf([&] { ResolveAttention(*smaller, {}); }), "") << source.name;
+    }
+  }
+}
+
+TEST(Shrinking, AnExcerptOfACaptureKeepsItsRowsReference) {
+  for (const char* stem : {"flashinfer-fa3-bf16-ragged-p1-peaked", "cudnn-causal",
+                           "flashmla-sparse-decode-h128-sq2-unit"}) {
+    const Case source = test::BundledCapture(stem);
+    const Profile profile = LoadProfile("generic");
+    const Scene scene(source, {}, profile);
+    Excerpt excerpt = WholeOf(scene);
+    excerpt.parts = {excerpt.parts.back()};
+    excerpt.heads.begin = excerpt.heads.end - 1;
+    excerpt.drops_unused_pages = true;
+    Case smaller = Extract(scene, excerpt);
+
+    const Range tokens = excerpt.parts.front().tokens;
+    const int64_t width = scene.problem.value_width;
+    const StoredOutputs stored = ResolveOutputs(source, scene.problem);
+    std::vector<float> out(tokens.Size() * width);
+    for (int64_t i = 0; i < tokens.Size(); ++i) {
+      stored.out.ReadElements((tokens.begin + i + 1) * scene.problem.heads - 1,
+                              std::span(out).subspan(i * width, width));
+    }
+    smaller.tensors["out"] =
+        TensorOfValues(scene.problem.out_format, {tokens.Size(), 1, width}, out);
+    const CaseResult result = VerifyCase(smaller, profile, Tier::kTight, {});
+    EXPECT_EQ(result.verdict, Verdict::kPass) << stem << ": " << result.summary;
+  }
+}
+
+}  // namespace
+}  // namespace lastbit
