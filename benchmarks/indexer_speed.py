@@ -6,6 +6,7 @@ comparison. PyTorch computes only the reference, from fp64 tensors that are alre
 
 import argparse
 import os
+import resource
 import subprocess
 import tempfile
 import time
@@ -21,6 +22,11 @@ def quantized(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
     return (values / scales[..., None]).to(torch.float8_e4m3fn), scales
 
 
+def processor_time() -> float:
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lastbit", default="build/lastbit")
@@ -29,7 +35,9 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=64)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     options = parser.parse_args()
+    clock = processor_time if options.cpu_time else time.perf_counter
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     q, q_scale = quantized(options.tokens, options.heads, 128)
@@ -70,9 +78,9 @@ def main() -> None:
         best = dict.fromkeys(work, float("inf"))
         for _ in range(options.repeats):
             for name, job in work.items():
-                start = time.perf_counter()
+                start = clock()
                 job()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[name] = min(best[name], clock() - start)
 
     peer = min(seconds for name, seconds in best.items() if name.startswith("PyTorch"))
     for name, seconds in best.items():

@@ -15,15 +15,26 @@ namespace lastbit::HWY_NAMESPACE {
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
 
-// On these targets a widening multiply adds neighbouring products, and needs no second sum.
-void Multiply(int pairs, const int16_t* left, const int16_t* right, int32_t* sums) {
+// On these targets a widening multiply adds neighbouring products, and needs no second sum. VNNI
+// has one instruction for it and the add, but is not one of our targets.
+template <bool kVnni, class D, class V>
+HWY_INLINE hn::Vec<D> AddPairs(D wide, V a, V b, hn::Vec<D> sum) {
+  if constexpr (kVnni) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+  auto unused = hn::Zero(wide);
+  return hn::ReorderWidenMulAccumulate(wide, a, b, sum, unused);
+}
+
+template <bool kVnni>
+void MultiplyWith(int pairs, const int16_t* left, const int16_t* right, int32_t* sums) {
   const hn::ScalableTag<int32_t> wide;
   const hn::Repartition<int16_t, decltype(wide)> narrow;
   constexpr int kLanes = hn::MaxLanes(decltype(wide)());
   constexpr int kVectors = HWY_TARGET == HWY_AVX3 ? 2 : 1;  // So that the sums fit the registers.
   for (int lane = 0; lane < kProductLanes; lane += kVectors * kLanes) {
     hn::Vec<decltype(wide)> patch[kProductKeys * kVectors];
-    auto unused = hn::Zero(wide);
 #pragma GCC unroll 16
     for (auto& sum : patch) sum = hn::Zero(wide);
     for (int p = 0; p < pairs; ++p) {
@@ -33,9 +44,8 @@ void Multiply(int pairs, const int16_t* left, const int16_t* right, int32_t* sum
         std::memcpy(&pair, right + 2 * (ptrdiff_t{pairs} * (i / kVectors) + p), sizeof pair);
         const int16_t* lanes =
             left + 2 * (ptrdiff_t{p} * kProductLanes + lane + i % kVectors * kLanes);
-        patch[i] = hn::ReorderWidenMulAccumulate(wide, hn::LoadU(narrow, lanes),
-                                                 hn::BitCast(narrow, hn::Set(wide, pair)), patch[i],
-                                                 unused);
+        patch[i] = AddPairs<kVnni>(wide, hn::LoadU(narrow, lanes),
+                                   hn::BitCast(narrow, hn::Set(wide, pair)), patch[i]);
       }
     }
 #pragma GCC unroll 16
@@ -44,6 +54,13 @@ void Multiply(int pairs, const int16_t* left, const int16_t* right, int32_t* sum
                  sums + i / kVectors * kProductLanes + lane + i % kVectors * kLanes);
     }
   }
+}
+
+void Multiply(int pairs, const int16_t* left, const int16_t* right, int32_t* sums) {
+#if HWY_TARGET == HWY_AVX3
+  if (__builtin_cpu_supports("avx512vnni")) return MultiplyWith<true>(pairs, left, right, sums);
+#endif
+  MultiplyWith<false>(pairs, left, right, sums);
 }
 
 #else

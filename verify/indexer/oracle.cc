@@ -55,8 +55,14 @@ double Split(std::span<const float> values, double limit, int row, int16_t* mult
 
 int DepthOf(const IndexerProblem& problem) { return CeilDivide(problem.width, kRun) * kRun; }
 
-// So that no sum of products overflows.
-double LimitOf(int depth) { return std::floor(std::sqrt(double{INT32_MAX} / depth)); }
+// The largest multiples of a key and of a query, so that no sum of products overflows.
+double KeyLimit(int depth) { return std::floor(std::sqrt(double{INT32_MAX} / depth)); }
+double QueryLimit(std::span<const float> query) {
+  double sum = 0;
+  for (const float value : query) sum += std::fabs(value);
+  const double share = sum == 0 ? 1 : LargestMagnitude(query) / sum;
+  return std::floor(std::min<double>(INT16_MAX, share * INT32_MAX / KeyLimit(query.size())));
+}
 
 }  // namespace
 
@@ -71,7 +77,7 @@ struct IndexerOracle::Keys {
   template <typename Used>
   void Read(const IndexerProblem& problem, const KeySpan& span, int64_t block, const Used& used) {
     const int depth = DepthOf(problem);
-    const double limit = LimitOf(depth);
+    const double limit = KeyLimit(depth);
     alignas(64) std::array<float, kWidestRow> storage;
     const auto key = std::span(storage).first(depth);
     std::fill(key.begin() + problem.width, key.end(), 0);
@@ -112,7 +118,7 @@ class Token {
       group.queries.resize(depth_ * kProductLanes);
       std::copy_n(problem.Query(token, head), problem.width, query.begin());
       group.weights[lane] = problem.weights[token * problem.heads + head];
-      group.steps[lane] = Split(query, LimitOf(depth_), lane, multiples.data(), group.remainders);
+      group.steps[lane] = Split(query, QueryLimit(query), lane, multiples.data(), group.remainders);
       for (int k = 0; k < depth_; ++k) {
         group.multiples[(k / 2 * kProductLanes + lane) * 2 + k % 2] = multiples[k];
         group.queries[k * kProductLanes + lane] = query[k];
@@ -120,60 +126,64 @@ class Token {
     }
   }
 
-  void AddLogits(const Keys& keys, std::span<LogitSums> logits) const {
-    for (const Heads& group : groups_) AddHeads(group, keys, logits);
-  }
-
- private:
-  void AddHeads(const Heads& group, const Keys& keys, std::span<LogitSums> logits) const {
-    alignas(64) int32_t whole[kProductKeys * kProductLanes];
-    MultiplyPairs(depth_ / 2, group.multiples.data(), keys.multiples.data(), whole);
+  void FillLogits(const Keys& keys, std::span<LogitSums> logits) const {
     Vectorized([&] {
-      alignas(64) double dots[kProductKeys][kProductLanes];
+      alignas(64) Chains chains[kProductKeys] = {};
+      for (const Heads& group : groups_) AddHeads(group, keys, chains);
       for (int key = 0; key < kProductKeys; ++key) {
-#pragma omp simd
-        for (int lane = 0; lane < kProductLanes; ++lane) {
-          dots[key][lane] = whole[key * kProductLanes + lane] * group.steps[lane] * keys.steps[key];
-        }
-      }
-      for (const auto& [key, k, value] : keys.remainders) {
-        for (int lane = 0; lane < kProductLanes; ++lane) {
-          dots[key][lane] += value * group.queries[k * kProductLanes + lane];
-        }
-      }
-      for (const auto& [lane, k, value] : group.remainders) {
-        for (int key = 0; key < kProductKeys; ++key) {
-          dots[key][lane] += value * keys.steps[key] * keys.multiples[key * depth_ + k];
-        }
-      }
-      for (size_t key = 0; key < logits.size(); ++key) {
-        AddTerms(group, dots[key], keys.scales[key], logits[key]);
+        const double half = keys.scales[key] / 2;
+        logits[key] = {Total(chains[key].value) * half,
+                       Total(chains[key].magnitude) * std::fabs(half),
+                       Total(chains[key].squares) * half * half};
       }
     });
   }
 
-  // In a fixed order, so that every target gives the same bits.
-  static void AddTerms(const Heads& group, const double* dots, double scale, LogitSums& logit) {
-    constexpr int kChains = 8;
-    double value[kChains] = {};
-    double magnitude[kChains] = {};
-    double squares[kChains] = {};
-    for (int lane = 0; lane < kProductLanes; lane += kChains) {
+ private:
+  // Twice a logit's terms, summed in a fixed order so that every target gives the same bits.
+  static constexpr int kChains = 8;
+  struct Chains {
+    double value[kChains];
+    double magnitude[kChains];
+    double squares[kChains];
+  };
+  static double Total(const double* x) {
+    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+  }
+
+  void AddHeads(const Heads& group, const Keys& keys, Chains* chains) const {
+    alignas(64) int32_t whole[kProductKeys * kProductLanes];
+    MultiplyPairs(depth_ / 2, group.multiples.data(), keys.multiples.data(), whole);
+    alignas(64) double dots[kProductKeys][kProductLanes];
+    for (int key = 0; key < kProductKeys; ++key) {
 #pragma omp simd
-      for (int i = 0; i < kChains; ++i) {
-        const double twice = group.weights[lane + i] * (dots[lane + i] + std::fabs(dots[lane + i]));
-        value[i] += twice;
-        magnitude[i] += std::fabs(twice);
-        squares[i] += twice * twice;
+      for (int lane = 0; lane < kProductLanes; ++lane) {
+        dots[key][lane] = whole[key * kProductLanes + lane] * group.steps[lane] * keys.steps[key];
       }
     }
-    const auto total = [](const double* x) {
-      return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
-    };
-    const double half = scale / 2;
-    logit.value += total(value) * half;
-    logit.magnitude += total(magnitude) * std::fabs(half);
-    logit.squares += total(squares) * half * half;
+    for (const Remainder rest : keys.remainders) {
+      const double* queries = &group.queries[rest.index * kProductLanes];
+#pragma omp simd
+      for (int lane = 0; lane < kProductLanes; ++lane)
+        dots[rest.row][lane] += rest.value * queries[lane];
+    }
+    for (const auto& [lane, k, value] : group.remainders) {
+      for (int key = 0; key < kProductKeys; ++key) {
+        dots[key][lane] += value * keys.steps[key] * keys.multiples[key * depth_ + k];
+      }
+    }
+    for (int key = 0; key < kProductKeys; ++key) {
+      for (int lane = 0; lane < kProductLanes; lane += kChains) {
+#pragma omp simd
+        for (int i = 0; i < kChains; ++i) {
+          const double dot = dots[key][lane + i];
+          const double twice = group.weights[lane + i] * (dot + std::fabs(dot));
+          chains[key].value[i] += twice;
+          chains[key].magnitude[i] += std::fabs(twice);
+          chains[key].squares[i] += twice * twice;
+        }
+      }
+    }
   }
 
   int depth_;
@@ -221,7 +231,7 @@ std::vector<LogitSums> IndexerOracle::Logits(int64_t token, int threads) const {
     Keys own;
     for (int64_t block = first; block < end; ++block) {
       if (prepared_.empty()) own.Read(problem_, span, block, in_span);
-      heads.AddLogits(
+      heads.FillLogits(
           prepared_.empty() ? own : prepared_[block],
           std::span(logits).subspan((block - first_block) * kProductKeys, kProductKeys));
     }
