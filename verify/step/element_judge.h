@@ -4,8 +4,8 @@
 #include <functional>
 #include <optional>
 
-#include "verify/step/ball.h"
 #include "verify/result.h"
+#include "verify/step/ball.h"
 
 namespace lastbit {
 
