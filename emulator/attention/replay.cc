@@ -17,19 +17,8 @@ ReplaySetting SettingOf(const AttentionProblem& problem, const Recipe& recipe,
 AttentionOutputs ReplayWith(MultiplyFunction multiply, const AttentionProblem& problem,
                             const Recipe& recipe, const Execution& execution) {
   const Replayer replayer(problem, recipe, multiply);
-  const std::vector<RowTile> tiles = RowTiles(problem);
-  const int64_t width = problem.value_width;
-  AttentionOutputs outputs{std::vector<float>(problem.Rows() * width),
-                           std::vector<float>(problem.Rows())};
-  ForEachTask(TileCosts(problem, tiles), execution, [&](int64_t index, int threads) {
-    const RowTile& tile = tiles[index];
-    const AttentionOutputs own = replayer.Run(tile, threads);
-    for (int lane = 0; lane < tile.size; ++lane) {
-      std::copy_n(&own.out[lane * width], width, &outputs.out[tile.rows[lane] * width]);
-      outputs.lse[tile.rows[lane]] = own.lse[lane];
-    }
-  });
-  return outputs;
+  return GatherTiles(problem, execution,
+                     [&](const RowTile& tile, int threads) { return replayer.Run(tile, threads); });
 }
 
 }  // namespace
@@ -52,6 +41,24 @@ AttentionOutputs Replayer::Run(const RowTile& tile, int threads) const {
     outputs.lse[lane] = FinishRow(setting_, states, lane, head,
                                   std::span(outputs.out).subspan(lane * width, width));
   }
+  return outputs;
+}
+
+AttentionOutputs GatherTiles(
+    const AttentionProblem& problem, const Execution& execution,
+    const std::function<AttentionOutputs(const RowTile&, int)>& replay_tile) {
+  const std::vector<RowTile> tiles = RowTiles(problem);
+  const int64_t width = problem.value_width;
+  AttentionOutputs outputs{std::vector<float>(problem.Rows() * width),
+                           std::vector<float>(problem.Rows())};
+  ForEachTask(TileCosts(problem, tiles), execution, [&](int64_t index, int threads) {
+    const RowTile& tile = tiles[index];
+    const AttentionOutputs own = replay_tile(tile, threads);
+    for (int lane = 0; lane < tile.size; ++lane) {
+      std::copy_n(&own.out[lane * width], width, &outputs.out[tile.rows[lane] * width]);
+      outputs.lse[tile.rows[lane]] = own.lse[lane];
+    }
+  });
   return outputs;
 }
 

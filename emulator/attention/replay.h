@@ -17,6 +17,11 @@ AttentionOutputs Replay(const AttentionProblem& problem, const Recipe& recipe,
 AttentionOutputs ReplaySlowly(const AttentionProblem& problem, const Recipe& recipe,
                               const Execution& execution);
 
+// Calls `replay_tile(tile, threads)` for every tile of rows, and puts the results in place.
+AttentionOutputs GatherTiles(
+    const AttentionProblem& problem, const Execution& execution,
+    const std::function<AttentionOutputs(const RowTile&, int)>& replay_tile);
+
 // Replays single tiles of rows. `problem` and `recipe` must outlive it.
 class Replayer {
  public:

@@ -32,7 +32,9 @@ std::string DescribeRequests(const AttentionProblem& problem) {
     shortest = std::min(shortest, request.length);
     longest = std::max(longest, request.length);
   }
-  return Text("{}, with {} to {} {}{}", problem.requests.size(), shortest, longest,
+  const std::string range =
+      shortest == longest ? Text("{}", longest) : Text("{} to {}", shortest, longest);
+  return Text("{}, with {} {}{}", problem.requests.size(), range,
               problem.sparse ? "top-k entries" : "keys", problem.causal ? ", causal" : "");
 }
 

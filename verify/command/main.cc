@@ -63,7 +63,9 @@ void AddKernelFlags(CLI::App* command, KernelOptions& flags, CLI::Option* kernel
 }
 
 CLI::Option* AddKernel(CLI::App* command, std::string& spec) {
-  return command->add_option("--kernel", spec, "libkernel.so, file.py:function or module:function")
+  return command
+      ->add_option("--kernel", spec,
+                   "libkernel.so, file.py:function, module:function or emulator[:FAULT]")
       ->type_name("SPEC")
       ->group("Kernel");
 }

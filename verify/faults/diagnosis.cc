@@ -21,9 +21,9 @@ void Report(const Findings& findings, CaseResult& result) {
             : "No catalogue fault that was tried explains this; to save time, some were not.");
     return;
   }
-  const auto& [planted, evidence] = findings.suspects.front();
-  notes.push_back(Text("Likely cause: {}. {} Replaying it {}.", planted.Spelling(),
-                       planted.fault->wrong, evidence));
+  const auto& [planted, evidence, tentative] = findings.suspects.front();
+  notes.push_back(Text("{} cause: {}. {} Replaying it {}.", tentative ? "Possible" : "Likely",
+                       planted.Spelling(), planted.fault->wrong, evidence));
   std::vector<std::string> others;
   for (const Suspect& suspect : findings.suspects) {
     if (result.diagnosis.size() == kMostSuspects) break;

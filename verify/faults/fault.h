@@ -64,6 +64,7 @@ struct Failure {
 struct Suspect {
   PlantedFault planted;
   std::string evidence;  // Follows "Replaying it": "gives the kernel's output bit for bit".
+  bool tentative = false;
 };
 
 struct Findings {

@@ -96,6 +96,10 @@ void AddLengthTraits(const Scene& scene, const std::set<int64_t>& lengths,
                         [=](const Row& row) { return row.length % unit != 0; }});
     }
   }
+  if (shortest == longest) {
+    traits.push_back({Text("have {}", Count(longest, "key")),
+                      [=](const Row& row) { return row.length == longest; }});
+  }
   traits.push_back({Text("have {} keys or more", shortest),
                     [=](const Row& row) { return row.length >= shortest; }});
   traits.push_back({Text("have {} keys or fewer", longest),

@@ -254,21 +254,12 @@ std::pair<RowTile, int> TileWith(const Scene& scene, int64_t row) {
 
 AttentionOutputs ReplayFaulty(const Scene& scene, const Defect& defect,
                               const Execution& execution) {
-  const AttentionProblem& problem = scene.problem;
-  const std::vector<RowTile> tiles = RowTiles(problem);
-  const int64_t width = problem.value_width;
-  AttentionOutputs outputs{std::vector<float>(problem.Rows() * width),
-                           std::vector<float>(problem.Rows())};
-  ForEachTask(TileCosts(problem, tiles), execution, [&](int64_t index, int threads) {
-    const RowTile& tile = tiles[index];
-    const AttentionOutputs own = TileReplay(scene, defect, nullptr, threads).Run(tile).value();
-    for (int lane = 0; lane < tile.size; ++lane) {
-      std::copy_n(&own.out[lane * width], width, &outputs.out[tile.rows[lane] * width]);
-      outputs.lse[tile.rows[lane]] = own.lse[lane];
-    }
-  });
+  AttentionOutputs outputs =
+      GatherTiles(scene.problem, execution, [&](const RowTile& tile, int threads) {
+        return TileReplay(scene, defect, nullptr, threads).Run(tile).value();
+      });
   const std::vector<float> computed = outputs.lse;
-  for (int64_t row = 0; defect.lse_source && row < problem.Rows(); ++row) {
+  for (int64_t row = 0; defect.lse_source && row < scene.problem.Rows(); ++row) {
     const int64_t source = defect.lse_source(row);
     outputs.lse[row] = source == kPoison ? kGpuNan : computed[source];
   }

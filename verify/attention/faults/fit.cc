@@ -8,6 +8,7 @@ namespace {
 
 // These only rank guesses. No verdict depends on them.
 constexpr double kFar = 1e4;             // In noise units: as unlike as NaN and a number.
+constexpr double kGross = 2;             // In noise units.
 constexpr double kFloor = 0.01;          // Smaller distances count alike.
 constexpr double kLeftOver = 0.15;       // Of a gross error, what an explanation may leave.
 constexpr double kLeastGain = 0.25;      // The mean log of the factor that it must cut errors by.
@@ -87,8 +88,9 @@ void Fit::Add(const ObservedTile& observed, const AttentionOutputs& faulty,
     const std::span<const float> row = row_of(observed.outputs);
     const double distance = RowDistance(row, row_of(faulty));
     const double noise = observed.out_noise[lane];
-    out_.Add(failed, distance / noise, RowDistance(row, row_of(correct)) / noise,
-             Length(row) / noise);
+    const double error = RowDistance(row, row_of(correct)) / noise;
+    out_.Add(failed, distance / noise, error, Length(row) / noise);
+    gross_ = gross_ || (failed && error > kGross);
     exact_ = exact_ && distance == 0;
     failing_rows_ += failed ? 1 : 0;
     has_numbers_ = has_numbers_ || (failed && Length(row) > 0);
@@ -102,6 +104,7 @@ void Fit::Add(const ObservedTile& observed, const AttentionOutputs& faulty,
     // An LSE is a logarithm, so 1 is to it what a row's own length is to the row.
     lse_.Add(failed, distance_of(faulty), distance_of(correct), 1 / observed.lse_noise[lane]);
     exact_ = exact_ && distance_of(faulty) == 0;
+    gross_ = gross_ || (failed && distance_of(correct) > kGross);
   }
 }
 
@@ -135,8 +138,10 @@ std::string Fit::Evidence() const {
     return "explains the failing rows, but would spoil others too: the kernel may have it only "
            "under some condition";
   }
-  if (!has_numbers_) return "puts NaN or zeros in the same places";
+  if (!has_numbers_) return "puts NaN or zeros in the same places, as other faults may";
   if (exact_) return "gives the kernel's output bit for bit";
+  if (IsWithinNoise())
+    return "comes closer to the kernel's output, whose error is too small to be sure";
   return IsComplete() ? "gives the kernel's output to within rounding noise"
                       : "explains most of the error";
 }

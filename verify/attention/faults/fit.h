@@ -35,6 +35,14 @@ class Fit {
   // Every row, failing or not, is matched to rounding noise or better.
   bool IsComplete() const;
 
+  // The failing rows are so near the correct replay that only equal bits could confirm a fault.
+  bool IsWithinNoise() const { return !gross_ && !exact_; }
+
+  // Complete, and on numbers that another fault would be unlikely to give.
+  bool IsConvincing() const { return IsComplete() && has_numbers_ && !IsWithinNoise(); }
+
+  bool IsContradicted() const;
+
   // Follows "Replaying it".
   std::string Evidence() const;
 
@@ -52,12 +60,12 @@ class Fit {
   };
 
   bool Explains(const Tally& tally) const;
-  bool IsContradicted() const;
 
   Tally out_;
   Tally lse_;
   int failing_rows_ = 0;
   bool exact_ = true;
+  bool gross_ = false;        // A failing row is well outside the noise of the correct replay.
   bool has_numbers_ = false;  // A failing row holds more than NaN and zeros.
 };
 

@@ -22,6 +22,8 @@ constexpr size_t kPassingTiles = 16;
 // Handicaps in units of Fit::Score: the more that was searched, the likelier a chance fit.
 constexpr double kForVariant = 0.05;
 constexpr double kForStructure = 0.2;
+// A fault that needs both an invented structure and an unknown condition fits almost anything.
+constexpr double kForStructureAndCondition = 10;
 constexpr double kForPlaceInList = 0.001;
 
 // The shortest tile first, since it rejects most faults, and then others from all over the case.
@@ -157,13 +159,17 @@ class Search {
       const std::optional<Fit> fit = FitOf(planted);
       const std::optional<double> score = fit ? fit->Score() : std::nullopt;
       if (!fit || !score) continue;
+      // Of the many structures, one will match an error the size of the noise by chance.
+      if (structure != nullptr && fit->IsWithinNoise()) continue;
+      const double for_structure =
+          fit->IsContradicted() ? kForStructureAndCondition : kForStructure;
       const auto place = static_cast<double>(std::ranges::find(faults_, &fault) - faults_.begin());
       const double total = *score + kForPlaceInList * place +
                            (&planted != variants.data() ? kForVariant : 0) +
-                           (structure != nullptr ? kForStructure : 0);
+                           (structure != nullptr ? for_structure : 0);
       if (best_.contains(&fault) && best_.at(&fault).first <= total) continue;
       const std::string with = structure != nullptr ? Text("with {} ", structure->text) : "";
-      best_[&fault] = {total, {planted, with + fit->Evidence()}};
+      best_[&fault] = {total, {planted, with + fit->Evidence(), !fit->IsConvincing()}};
       if (fit->IsComplete()) explained_ = true;
       if (explained_) memo_.keys_left = std::min(memo_.keys_left, kAllowanceOnceExplained);
     }
@@ -211,7 +217,7 @@ void AddBySymptom(const Scene& scene, const Failure& failure, std::vector<Suspec
         failure.broken != Agreement::kNone && failure.broken == MechanismOf(fault).breaks;
     if (disagrees ||
         (!failure.breaches.empty() && Plant(scene, planted).breaches == failure.breaches)) {
-      suspects.push_back({planted, "has the same symptom"});
+      suspects.push_back({planted, "has the same symptom", true});
     }
   }
 }
