@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "emulator/attention/replay.h"
 #include "numerics/convert.h"
 #include "support/random.h"
 #include "verify/attention/faults/gather.h"

@@ -44,9 +44,13 @@ Design::Design(const Scenario& scenario) : scenario_(scenario), levels_(scenario
     groups_ = static_cast<int>(std::clamp<int64_t>(wanted, 1, rows_per_key));
   }
   Random random(scenario.seed, "levels");
-  for (float& level : levels_) {
-    level = static_cast<float>(random.Pick({-1, 1}) * random.Uniform(2, 4));
+  // Evenly spaced, so that no two channels round alike, and low in their binade, where an ulp is
+  // largest: both sharpen the test of bias.
+  for (size_t i = 0; i < levels_.size(); ++i) {
+    const double level = 2 + (static_cast<double>(i) + 0.5) / static_cast<double>(levels_.size());
+    levels_[i] = static_cast<float>(random.Pick({-1, 1}) * level);
   }
+  random.Shuffle(levels_);
 }
 
 // From 0 to 1.
@@ -88,11 +92,16 @@ void Design::Latent(int64_t position, int64_t length, int64_t strand, Random& ra
   }
   const double side = scenario_.values == Values::kCancelling && 2 * position >= length ? -1 : 1;
   double size = 1;
+  double noise = 0;
   for (int channel = 0; channel < width; ++channel) {
     if (channel % 32 == 0) size = random.Pick({0.3, 0.6, 1.2, 2.2});
-    latent[channel] = static_cast<float>(scenario_.values == Values::kDense
-                                             ? size * random.Bell()
-                                             : side * levels_[channel] + random.Bell() / 48);
+    if (scenario_.values == Values::kDense) {
+      latent[channel] = static_cast<float>(size * random.Bell());
+    } else {
+      // Neighbours err in opposite ways, so that no key is larger than another as a whole.
+      noise = channel % 2 == 0 ? random.Bell() / 128 : -noise;
+      latent[channel] = static_cast<float>(side * levels_[channel] * (1 + noise));
+    }
   }
 }
 

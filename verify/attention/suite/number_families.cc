@@ -37,8 +37,8 @@ void AddPatterns(Planner& planner) {
       {"weak-head", kStrongLast, 8, kLevel, {3000}},
       {"weak-around", kStrongMiddle, 13, kWitness, {2000}},
       // A tile of these adds under half an ulp to a 16-bit sum, and all of them many ulps.
-      {"faint-tail", kStrongFirst, 12.5, kLevel, {4000}},
-      {"faint-head", kStrongLast, 12.5, kLevel, {4000}},
+      {"faint-tail", kStrongFirst, 12.5, kLevel, {12000}},
+      {"faint-head", kStrongLast, 12.5, kLevel, {12000}},
       {"cancelling", kUniform, 1, kCancelling, {512, 100}},
       // Varied weights on level values: rounding averages out, and what remains is bias.
       {"bias", kUniform, 1.4, kLevel, {700, 1100, 1500}},
