@@ -31,7 +31,8 @@ Case Queries(Draw& draw, const Requests& requests, int64_t heads, int64_t width)
 
 // They span a factor of 16, so that no key's scale can stand in for another's.
 float KeyScale(Draw& draw) {
-  return static_cast<float>(draw.random.Uniform(1, 2) * Pow2(draw.random.Between(-9, -6)));
+  const double significand = draw.random.Uniform(1, 2);
+  return static_cast<float>(significand * Pow2(draw.random.Between(-9, -6)));
 }
 
 Case InSpans(Draw& draw, const Requests& requests, int64_t heads, int64_t width) {

@@ -60,7 +60,8 @@ double MostlyMasked(Random& random, int64_t /*position*/, int64_t /*length*/) {
 }
 
 double Negative(Random& random, int64_t /*position*/, int64_t /*length*/) {
-  return -random.Uniform(1, 2) * Pow2(static_cast<int>(random.Between(-30, 30)));
+  const double significand = random.Uniform(1, 2);
+  return -significand * Pow2(static_cast<int>(random.Between(-30, 30)));
 }
 
 // A problem that a fault can change row by row.

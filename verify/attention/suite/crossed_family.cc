@@ -43,8 +43,8 @@ Dimension Batches(bool longer) {
   };
   const Level boundaries = [](Draft& draft) {
     for (int i = 0; i < 3; ++i) {
-      draft.scenario.lengths.push_back(draft.random.Pick({16, 32, 64, 128, 256, 512}) +
-                                       draft.random.Between(-1, 3));
+      const int boundary = draft.random.Pick({16, 32, 64, 128, 256, 512});
+      draft.scenario.lengths.push_back(boundary + draft.random.Between(-1, 3));
     }
   };
   const Level ragged = [](Draft& draft) {

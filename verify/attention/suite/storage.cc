@@ -52,7 +52,8 @@ CacheWriter::CacheWriter(const Scenario& scenario, int64_t slots)
   if (packing_ == Packing::kPlain && format_.Bits() == 8) {
     // Neither 1 nor a power of two, nor a number that 16 bits hold.
     Random random(scenario.seed, "cache scale");
-    gains_.latent *= random.Pick({0.3, 1.1, 2.3}) * random.Uniform(1, 1.2);
+    gains_.latent *= random.Pick({0.3, 1.1, 2.3});
+    gains_.latent *= random.Uniform(1, 1.2);
     gains_.rope = scenario.separate_scales ? random.Uniform(5, 7) : gains_.latent;
   }
   bytes_.resize(slots * row_bytes_);
