@@ -92,8 +92,10 @@ std::vector<Probe> MakeProbes(const ProbeShape& shape, uint64_t seed) {
   sunk.Add(&Designer::Ties, {Designer::kMostTied, near(520)}, 1, Focus::kSinks);
   sunk.Add(&Designer::VernierOfParts, {near(100), near(520)}, 1, Focus::kSinks);
   std::vector<float> sinks(shape.heads);
-  for (float& sink : sinks) const double centre = random.Pick({2.0, 2.0, -14.0});
-  sink = static_cast<float>(centre + random.Bell());
+  for (float& sink : sinks) {
+    const double centre = random.Pick({2.0, 2.0, -14.0});
+    sink = static_cast<float>(centre + random.Bell());
+  }
   probes.push_back(sunk.Finish("probe-sinks", true));
   probes.back().inputs.tensors["sinks"] = TensorOfValues(kFp32, {shape.heads}, sinks);
 
