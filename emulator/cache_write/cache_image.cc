@@ -22,6 +22,10 @@ std::span<std::byte> Writable(const std::byte* bytes, size_t count) {
 }  // namespace
 
 CacheImage::CacheImage(const Case& source, std::string_view prefix, int width) {
+  for (const char* half : {"ckv_cache", "kpe_cache"}) {
+    if (source.Find("kv_cache") == nullptr || source.Find(half) == nullptr) continue;
+    Refuse("give 'kv_cache' or '{}', not both", half);
+  }
   Case plain = source;
   plain.metadata.erase("kv_layout");
   plain.metadata["v_head_dim"] = std::to_string(width > 512 ? 512 : width);

@@ -93,9 +93,10 @@ CacheWrite ResolveCacheWrite(const Case& source, int64_t tokens, int64_t width,
   }
   rope_width = source.Integer("rope_dim", 0, width).value_or(rope_width);
   const bool rotates = source.Find("cos") != nullptr || source.Find("sin") != nullptr;
-  if (rope_width < 0 || (rotates && std::ssize(write.gamma) + rope_width > width)) {
+  rope_width = rotates ? std::max<int64_t>(rope_width, 0) : 0;
+  if (std::ssize(write.gamma) + rope_width > width) {
     Refuse("a row of {} values cannot hold {} for the norm and {} for RoPE", width,
-           write.gamma.size(), std::max<int64_t>(rope_width, 0));
+           write.gamma.size(), rope_width);
   }
   if (rotates) write.rope = ResolveRope(source, tokens, rope_width);
   const bool rope_first = source.Choice<RopePosition>("rope_position") == RopePosition::kFirst;

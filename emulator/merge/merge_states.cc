@@ -9,6 +9,13 @@
 namespace lastbit {
 namespace {
 
+// Spare axes of size 1 aside, the parts come first. Else the same count of values could be
+// [tokens, parts, heads].
+bool LeadsWithParts(Shape shape, int64_t parts) {
+  std::erase(shape, 1);
+  return parts == 1 || shape.empty() || shape.front() == parts;
+}
+
 // [tokens][heads] of each part, from a tensor whose last two axes are in the problem's layout.
 std::vector<float> ReadLse(const Case& source, std::string_view name, const MergeProblem& problem,
                            int64_t parts) {
@@ -17,7 +24,7 @@ std::vector<float> ReadLse(const Case& source, std::string_view name, const Merg
   const Shape shape = swapped ? Shape{parts, problem.heads, problem.tokens}
                               : Shape{parts, problem.tokens, problem.heads};
   if (stored.Rank() < 2 || stored.shape.back() != shape[2] ||
-      stored.Size() != parts * problem.Rows()) {
+      stored.Size() != parts * problem.Rows() || !LeadsWithParts(stored.shape, parts)) {
     RefuseShape(name, stored, ShapeText(std::span(shape).last(name == "part_lse" ? 3 : 2)));
   }
   const Tensor lse = Reshaped(stored, shape);

@@ -10,7 +10,10 @@ namespace lastbit {
 
 TopkProblem ResolveTopk(const Case& source) {
   TopkProblem problem;
-  if (source.Find("logits") == nullptr && source.Find("q") != nullptr) {
+  if (source.Find("q") != nullptr) {
+    if (source.Find("logits") != nullptr) {
+      Refuse("give 'logits', or 'q' for a fused kernel, not both");
+    }
     const IndexerProblem& fused = problem.fused.emplace(ResolveIndexer(source));
     problem.tokens = fused.tokens;
     problem.columns = fused.columns;
@@ -33,6 +36,7 @@ TopkProblem ResolveTopk(const Case& source) {
   if (source.Find("topk_indices") != nullptr) {
     problem.k = Shaped(source, "topk_indices", {problem.tokens, k.value_or(kAny)}, "tokens, top_k")
                     .shape[1];
+    if (problem.k == 0) Refuse("tensor 'topk_indices' has no columns, so it chooses no key");
   } else if (k) {
     problem.k = *k;
   } else {

@@ -12,8 +12,28 @@ namespace {
 constexpr int kDivision = 4;
 constexpr int kSquareRoot = 2;
 
-// The highest floor that a known writer puts under an fp32 scale.
-constexpr double kScaleFloor = 1e-4;
+// The floors that known writers put under an fp32 scale, or under the largest magnitude before it
+// is divided by `most`.
+std::array<double, 6> ScaleFloors(double most) {
+  return {0, kFp32.MinNormal(), 1e-4, 1e-12 / most, 1e-10 / most, 1e-4 / most};
+}
+
+bool Holds(const Format& format, double value) {
+  return RoundTo(value, format, Rounding::kNearestEven, Overflow::kNonFinite) == value;
+}
+
+Ball Larger(Ball a, Ball b) {
+  return BallBetween(std::max(a.Low(), b.Low()), std::max(a.High(), b.High()));
+}
+
+// Whether `scale` is a value in `wanted`, or the power of two above one, as `rule` allows.
+bool FollowsFrom(Ball wanted, std::optional<Fp8Scale> rule, float scale) {
+  if (scale < wanted.Low()) return false;
+  const bool as_exact = scale <= wanted.High();
+  const bool as_power = scale == Pow2(ExponentOf(scale)) && scale < 2 * wanted.High();
+  if (!rule) return as_exact || as_power;
+  return *rule == Fp8Scale::kExact ? as_exact : as_power;
+}
 
 Ball Product(Ball a, Ball b, std::optional<Format> eager) {
   const Ball product = MaybeRounded(a * b, kFp32);
@@ -31,7 +51,8 @@ Ball LargestOf(std::span<const Ball> values) {
 }
 
 // Whether some largest magnitude in the ball gives this scale, by the case's rule or else by any.
-bool FitsRule(const CacheWrite& write, const RowPart& part, Ball largest, float scale) {
+bool FitsRule(const CacheWrite& write, const RowPart& part, Ball largest, float scale,
+              std::optional<Format> eager) {
   if (!std::isfinite(scale) || scale < 0) return false;
   if (largest.High() == 0) return true;
   if (part.group_scales.value().format == kE8m0) {
@@ -46,25 +67,30 @@ bool FitsRule(const CacheWrite& write, const RowPart& part, Ball largest, float 
            scale <= scale_of(largest.High(), MxScale::kCeil);
   }
   const Ball exact = WithRelativeError(largest * Ball{1 / part.format.Max()}, Gamma(kDivision));
-  const double highest = std::max(exact.High(), kScaleFloor * (1 + Gamma(1)));
-  const bool as_exact = scale <= highest;
-  const bool as_power = scale == Pow2(ExponentOf(scale)) && scale < 2 * highest;
-  if (scale < exact.Low()) return false;
-  if (!write.fp8_scale) return as_exact || as_power;
-  return *write.fp8_scale == Fp8Scale::kExact ? as_exact : as_power;
+  for (const double known : ScaleFloors(part.format.Max())) {
+    const Ball floor = WithRelativeError({known}, Gamma(kDivision + 1));
+    if (FollowsFrom(Larger(exact, floor), write.fp8_scale, scale)) return true;
+    // Plain PyTorch keeps the floor and the quotient in the model's type.
+    if (!eager || scale == 0 || !Holds(*eager, scale)) continue;
+    const Ball rounded = Rounded(Larger(exact, WithRelativeError(floor, eager->UnitRoundoff())),
+                                 *eager, Overflow::kSaturate);
+    if (FollowsFrom(rounded, write.fp8_scale, scale)) return true;
+  }
+  return false;
 }
 
 // The stored element, before it is multiplied by its scale again.
 Ball Code(Ball value, const RowPart& part, float scale, std::optional<Format> eager) {
   if (part.format.Bits() > 8) {
-    const bool is_copy =
-        value.radius == 0 && RoundTo(value.value, part.format, Rounding::kNearestEven,
-                                     Overflow::kNonFinite) == value.value;
+    const bool is_copy = value.radius == 0 && Holds(part.format, value.value);
     return is_copy ? value : MaybeRounded(value, part.format);
   }
   if (value.Magnitude() == 0) return value;
   value = WithRelativeError(value * Ball{1.0 / scale}, Gamma(kDivision));
-  if (eager && !part.group_scales) value = MaybeRounded(value, *eager);
+  // A group's quotients have the model's type only if its scale has. A power of two rounds none.
+  if (eager && (!part.group_scales || (Holds(*eager, scale) && scale != Pow2(ExponentOf(scale))))) {
+    value = MaybeRounded(value, *eager);
+  }
   const double most = part.format.Max();
   if (std::fabs(value.value) - value.radius >= most) return {std::copysign(most, value.value)};
   return MaybeRounded({std::clamp(value.value, -most, most), value.radius}, part.format);
@@ -85,7 +111,7 @@ void JudgeSlot(const CacheWrite& write, const CacheImage& after, int64_t token,
     for (; first < end; first = std::min(first + group, end)) {
       const auto values = row.subspan(first, std::min(group, end - first));
       const Ball largest = LargestOf(values);
-      if (part.group_scales && !FitsRule(write, part, largest, scales[first])) {
+      if (part.group_scales && !FitsRule(write, part, largest, scales[first], eager)) {
         judge.Reject(judged_row, [&] {
           return Text(
               "slot {} has the scale {} from dim {} on, which does not fit a largest "

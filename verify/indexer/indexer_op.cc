@@ -95,6 +95,20 @@ CaseResult JudgeLogits(const Case& source, const Profile& profile, Tier tier,
   return result;
 }
 
+// Only `bound` holds for every order of the products, so a failure of `tight` alone says so.
+CaseResult JudgeAndQualify(const Case& source, const Profile& profile, Tier tier,
+                           const Execution& execution) {
+  CaseResult result = JudgeLogits(source, profile, tier, execution);
+  if (tier == Tier::kTight && result.verdict == Verdict::kFail &&
+      JudgeLogits(source, profile, Tier::kBound, execution).verdict != Verdict::kFail) {
+    result.notes.emplace_back(
+        "Every logit is within `--tier bound`. `tight` assumes that no partial sum grows far "
+        "beyond those of the ascending order: if the kernel takes a dot product's blocks in "
+        "another order and they cancel, judge it with `bound`.");
+  }
+  return result;
+}
+
 Case Emulate(const Case& source, const Profile& profile, const Execution& execution) {
   const IndexerProblem problem = ResolveIndexer(source);
   Case emulated = source;
@@ -114,7 +128,7 @@ Step IndexerStep() {
   step.essential = {{"q"}, {"weights"}, {"k", "kv_cache"}};
   step.dtypes = {"e4m3fn"};
   step.describe = Describe;
-  step.judge = JudgeLogits;
+  step.judge = JudgeAndQualify;
   step.emulate = Emulate;
   step.families = IndexerFamilies();
   step.faults = IndexerFaults();

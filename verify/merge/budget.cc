@@ -35,21 +35,29 @@ MergeWeights WeighParts(std::span<const Ball> lses, LseBase base, int64_t merges
 
   // Each weight before it is normalised: its logarithm, and that one's error.
   std::vector<Ball> logs(lses.size(), {-INFINITY});
-  double highest_sum = 0;
+  // A part that is taken in without a merge of its own costs one rescaling and one add, in the
+  // output and in the denominator.
+  const auto unmerged = static_cast<double>(std::max<int64_t>(std::ssize(lses) - 1 - merges, 0));
+  const double summing = Gamma(unmerged * (2 * exp_ulps + 4));
+  double peak = -INFINITY;
   for (size_t i = 0; i < lses.size(); ++i) {
     if (MarksEmpty(lses[i].value)) continue;
     const double gap = (top - lses[i].value) * to_natural + std::log(sum);
     const double each =
         MergeError(std::fabs(total) + gap, gap, static_cast<double>(lses.size()), exp_ulps);
-    logs[i] = {-gap, lses[i].radius * to_natural + static_cast<double>(merges) * each};
-    highest_sum += std::exp(logs[i].High());
+    logs[i] = {-gap, lses[i].radius * to_natural + static_cast<double>(merges) * each + summing};
+    peak = std::max(peak, logs[i].High());
   }
+  double highest_sum = 0;  // Over exp(peak), which overflows where all LSEs are huge.
+  for (const Ball& log : logs) highest_sum += log.High() == peak ? 1 : std::exp(log.High() - peak);
   // By convexity, the sum cannot fall by a larger factor than it can rise.
-  const double sum_error = std::max(std::log(highest_sum), 0.0);
+  const double sum_error = std::max(peak + std::log(highest_sum), 0.0);
   for (size_t i = 0; i < lses.size(); ++i) {
     if (MarksEmpty(lses[i].value)) continue;
     const double weight = std::exp(logs[i].value);
-    merged.weights[i] = {weight, std::exp(logs[i].High() + sum_error) - weight + kFp32.MinNormal()};
+    // However coarse the LSEs are, a weight lies between 0 and 1.
+    const double error = std::min(1.0, std::exp(logs[i].High() + sum_error) - weight);
+    merged.weights[i] = {weight, error + kFp32.MinNormal()};
   }
   merged.lse = {total / to_natural, sum_error / to_natural};
   return merged;

@@ -8,11 +8,8 @@
 namespace lastbit {
 namespace {
 
-CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
-                      const Execution& execution) {
-  RefuseExactTier(tier, "merge_states");
-  const Contract& contract = profile.contract;
-  const MergeProblem problem = ResolveMerge(source, contract.conventions.lse_base);
+CaseResult JudgeResolved(const Case& source, const MergeProblem& problem, const Contract& contract,
+                         const Execution& execution) {
   const std::vector<float> out = ReadFloats(
       Shaped(source, "out", {problem.tokens, problem.heads, problem.width}, "tokens, heads, width"),
       "out");
@@ -20,7 +17,8 @@ CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
       source.Find("lse") != nullptr ? StoredLse(source, problem) : std::vector<float>();
   const Format lse_format = WideFormatOr(source, "lse", kFp32);
   const Output output = {"out", problem.out_format, "dim"};
-  const int64_t merges = std::max<int64_t>(std::ssize(problem.parts) - 1, 1);
+  const int64_t merges =
+      contract.pairwise_merge ? std::max<int64_t>(std::ssize(problem.parts) - 1, 1) : 1;
 
   ElementJudge judge(problem.tokens, problem.heads);
   ParallelFor(problem.Rows(), execution.threads, [&](int64_t row) {
@@ -36,12 +34,31 @@ CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
         sum = sum + merged.weights[part] * Ball{problem.parts[part].out[i]};
       }
       sum = MaybeRounded(sum, kFp32);
-      judge.Compare(output, row, dim, out[i],
-                    MaybeRounded(sum, problem.out_format, contract.output_roundings));
+      judge.Compare(output, row, dim, out[i], MaybeRounded(sum, problem.out_format));
     }
     if (!lse.empty()) JudgeLse(contract, lse_format, row, lse[row], merged.lse, judge);
   });
   return judge.Result();
+}
+
+CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
+                      const Execution& execution) {
+  RefuseExactTier(tier, "merge_states");
+  const Contract& contract = profile.contract;
+  const MergeProblem problem = ResolveMerge(source, contract.conventions.lse_base);
+  CaseResult result = JudgeResolved(source, problem, contract, execution);
+  if (result.verdict != Verdict::kFail || problem.tokens != problem.heads ||
+      source.Word("lse_layout")) {
+    return result;
+  }
+  // No shape shows the layout, so the failure may be that of the guess.
+  Case swapped = source;
+  swapped.metadata["lse_layout"] = Name(LseLayout::kHeadsTokens);
+  const MergeProblem other = ResolveMerge(swapped, contract.conventions.lse_base);
+  if (JudgeResolved(swapped, other, contract, execution).verdict == Verdict::kFail) return result;
+  Refuse(
+      "with as many tokens as heads, metadata 'lse_layout' must say how the LSEs lie: the "
+      "outputs fit 'heads-tokens', but not 'tokens-heads'");
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ Case States(Draw& draw, const Design& design, int64_t parts) {
   }
   Case made;
   made.metadata = design.metadata;
+  if (tokens == heads) made.metadata.emplace("lse_layout", Name(LseLayout::kTokensHeads));
   if (parts > 0) {
     made.tensors = {{"part_out", TensorOfValues(draw.format, {parts, tokens, heads, kWidth}, out)},
                     {"part_lse", TensorOfValues(kFp32, {parts, tokens, heads}, lse)}};

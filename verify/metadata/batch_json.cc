@@ -8,7 +8,10 @@ namespace {
 using Json = nlohmann::json;
 
 int64_t IntegerOf(const Json& value, std::string_view name) {
-  if (!value.is_number_integer() || (value.is_number_unsigned() && value > INT64_MAX)) {
+  if (value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{INT64_MAX}) {
+    Refuse("'{}' holds {}, which is too large", name, value.get<uint64_t>());
+  }
+  if (!value.is_number_integer()) {
     Refuse("'{}' must hold integers, but holds a value of type {}", name, value.type_name());
   }
   return value.get<int64_t>();

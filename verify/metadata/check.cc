@@ -1,6 +1,7 @@
 #include "verify/metadata/check.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "emulator/case/arrays.h"
@@ -35,6 +36,7 @@ class Checker {
       }
       if (!name.starts_with("head_")) CheckField(name, built->second);
     }
+    CheckSlotsDiffer();
     CheckHeads();
     CheckSplits();
     return report_;
@@ -167,6 +169,23 @@ class Checker {
               needed, full)});
   }
 
+  // Requests may share the pages that they read, but not a slot that they write.
+  void CheckSlotsDiffer() {
+    const std::string name = "slot_mapping";
+    if (source_.Find(name) == nullptr) return;
+    const Field& slots = report_.built.at(name);
+    std::map<int64_t, int64_t> writers;
+    for (int64_t i = 0; i < std::ssize(slots.values); ++i) {
+      const int64_t slot = slots.values[i];
+      if (slot < 0) continue;
+      const auto [writer, is_first] = writers.emplace(slot, slots.requests[i]);
+      if (is_first) continue;
+      Add({name, slots.requests[i], i, slot, std::nullopt,
+           Text("block_table sends token {} to slot {}, which request {} also writes", i, slot,
+                writer->second)});
+    }
+  }
+
   // Any padding is right if its inverse finds each head again.
   void CheckHeads() {
     if (source_.Find("head_map") == nullptr && source_.Find("head_unmap") == nullptr) return;
@@ -223,8 +242,12 @@ class Checker {
       const int64_t length = request < batch_.Requests() ? batch_.seq_lens[request] : 0;
       std::vector<std::array<int64_t, 3>> ranges;  // A start, an end and an index.
       for (int64_t i = first; i < end; ++i) {
-        const int64_t stop = has_ends ? ends[i] : i + 1 < end ? starts[i + 1] : length;
-        if (stop != starts[i]) ranges.push_back({starts[i], stop, i});
+        const int64_t stop = has_ends      ? ends[i]
+                             : i + 1 < end ? std::min(starts[i + 1], length)
+                                           : length;
+        // Splits of equal size may start beyond a short request, and then take nothing.
+        const bool empty = stop == starts[i] || (starts[i] >= length && stop == length);
+        if (!empty) ranges.push_back({starts[i], stop, i});
       }
       std::sort(ranges.begin(), ranges.end());
       CheckCover(request, length, ranges, has_ends);

@@ -22,9 +22,12 @@ void ElementJudge::Compare(const Output& output, int64_t row, int64_t column, do
     state.live = state.live || expected.value != 0;
     state.sees_zeros = state.sees_zeros || std::fabs(expected.value) > expected.radius;
   }
-  // Infinity is the right rounding of a result beyond the output's range.
+  // Infinity is the right rounding of a result beyond the output's range. An unbounded error
+  // does not show that the result is.
+  const double reach = std::isfinite(expected.radius) ? expected.radius : 0;
   const bool overflows =
-      std::isinf(kernel) && (kernel > 0 ? expected.High() : -expected.Low()) > output.format.Max();
+      std::isinf(kernel) &&
+      (kernel > 0 ? expected.value : -expected.value) + reach > output.format.Max();
   if (kernel == expected.value || overflows) return;
   const double ratio = Ratio(kernel - expected.value, expected.radius * kEvaluation);
   state.failed += ratio > 1 ? 1 : 0;

@@ -1,4 +1,6 @@
 // The op `indexer_topk`. A list is judged as a set, since kernels place their results by atomics.
+#include <numeric>
+
 #include "emulator/attention/problem.h"
 #include "emulator/case/arrays.h"
 #include "emulator/topk/topk.h"
@@ -73,6 +75,38 @@ std::string CheckList(const TopkProblem& problem, int64_t token, std::span<const
   return CheckOrder(logits, chosen, first_index, budget);
 }
 
+// What a row's budget can tell about a choice of keys.
+enum class Sight : char { kNoChoice, kSharp, kBlind };
+
+// A row is blind if even its k worst keys would pass.
+Sight SightOf(const LogitBudget& budget, int64_t length, int64_t k) {
+  if (length <= k) return Sight::kNoChoice;
+  std::vector<Ball> logits(length);
+  for (int64_t i = 0; i < length; ++i) logits[i] = budget.Narrowed(i);
+  const auto [least, most] = std::ranges::minmax(logits, {}, &Ball::value);
+  if (least.value == most.value) return Sight::kNoChoice;
+  std::vector<int64_t> order(length);
+  std::iota(order.begin(), order.end(), 0);
+  std::nth_element(order.begin(), order.begin() + k, order.end(),
+                   [&](int64_t a, int64_t b) { return logits[a].value < logits[b].value; });
+  std::vector<bool> worst(length);
+  for (int64_t i = 0; i < k; ++i) worst[order[i]] = true;
+  return CheckOrder(logits, worst, 0, &budget).empty() ? Sight::kBlind : Sight::kSharp;
+}
+
+void ReportBlindRows(std::span<const Sight> sights, CaseResult& result) {
+  const int64_t blind = std::ranges::count(sights, Sight::kBlind);
+  const int64_t live = blind + std::ranges::count(sights, Sight::kSharp);
+  if (blind == 0 || result.verdict != Verdict::kPass) return;
+  result.blind_share = static_cast<double>(blind) / static_cast<double>(live);
+  if (blind < live) {
+    result.notes.push_back(Text("The worst keys would also pass in {} of {} rows.", blind, live));
+    return;
+  }
+  result.verdict = Verdict::kInconclusive;
+  result.summary = "the budget is so wide that the worst keys would pass in 100% of the rows";
+}
+
 CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
                      const Execution& execution) {
   TopkProblem problem = ResolveTopk(source);
@@ -84,6 +118,7 @@ CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
   std::optional<IndexerOracle> oracle;
   if (problem.fused) oracle.emplace(*problem.fused, execution.threads);
   ElementJudge judge(problem.tokens);
+  std::vector<Sight> sights(problem.tokens, Sight::kNoChoice);
   std::vector<int64_t> costs;
   for (const KeySpan& span : problem.spans) costs.push_back(span.Length() + problem.k);
   ForEachTask(costs, execution, [&](int64_t token, int threads) {
@@ -92,10 +127,13 @@ CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
     const std::string wrong =
         CheckList(problem, token, std::span(indices).subspan(token * problem.k, problem.k),
                   budget ? &*budget : nullptr);
-    if (wrong.empty()) return judge.Accept(token, 1);
-    judge.Reject(token, [&] { return wrong; });
+    if (!wrong.empty()) return judge.Reject(token, [&] { return wrong; });
+    judge.Accept(token, 1);
+    if (budget) sights[token] = SightOf(*budget, problem.spans[token].Length(), problem.k);
   });
-  return judge.Result("lists");
+  CaseResult result = judge.Result("lists");
+  ReportBlindRows(sights, result);
+  return result;
 }
 
 Case Emulate(const Case& source, const Profile& profile, const Execution& execution) {
