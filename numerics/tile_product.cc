@@ -1,5 +1,6 @@
 #include "numerics/tile_product.h"
 
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -145,64 +146,117 @@ struct RightExponents {
   ptrdiff_t pair_stride;
 };
 
-// One block of k, for one vector of rows and every column. The sum of the products must fit 31
-// bits: kLength * 4 * 2^kept_bits <= 2^31.
-template <int kLength, bool kAdjacent>
-HWY_NOINLINE void MultiplyBlock(const TileProduct& product, const BlockRule rule, int first,
-                                int first_row, const RightExponents exponents, float* sums) {
-  const Floats d;
-  const Ints di;
-  const float* rows = product.left + ptrdiff_t{first} * kTileRows + first_row;
-  FloatVec left[kLength];
-  IntVec left_pairs[kLength / 2];
-  for (ptrdiff_t k = 0; k < kLength; k += 2) {
-    left[k] = hn::LoadU(d, rows + k * kTileRows);
-    left[k + 1] = hn::LoadU(d, rows + (k + 1) * kTileRows);
-    int32_t pairs[kLanes];
-    PairExponents(rows + k * kTileRows, rows + (k + 1) * kTileRows, kLanes,
-                  product.operands.MinExponent(), pairs);
-    left_pairs[k / 2] = hn::LoadU(di, pairs);
-  }
-  const ptrdiff_t depth_stride = kAdjacent ? 1 : product.depth_stride;
-  const ptrdiff_t column_stride = product.column_stride;
-  const float* right = product.right + first * depth_stride;
-  const IntVec kept_bits = hn::Set(di, rule.kept_bits);
-  const FloatVec result_mask = hn::BitCast(d, hn::Set(di, -(1 << (23 - rule.result_bits))));
+// A block takes three steps, each over a run of columns. As one loop, their chain of dependent
+// instructions would be too long for the processor to overlap two columns.
+constexpr int kRunColumns = 32;
 
-  sums += first_row;
-  for (int column = 0, columns = product.columns; column < columns;
-       ++column, right += column_stride, sums += kTileRows) {
-    const FloatVec c = hn::LoadU(d, sums);
-    const IntVec c_bits = hn::BitCast(di, hn::Abs(c));
+struct Run {
+  int columns;
+  float* sums;                                   // [column][kTileRows], at this vector's rows.
+  alignas(64) int32_t top[kRunColumns][kLanes];  // The block's exponent.
+  alignas(64) int32_t quanta[kRunColumns][kLanes];
+};
+
+HWY_INLINE IntVec Clamped(IntVec top) {
+  const Ints di;
+  return hn::Min(hn::Max(top, hn::Set(di, kLowestFastExponent)), hn::Set(di, kHighestFastExponent));
+}
+
+template <int kLength>
+HWY_INLINE void FindExponents(const int32_t* left_pairs, const RightExponents right, Run& run) {
+  const Ints di;
+  IntVec left[kLength / 2];
+  for (int k = 0; k < kLength / 2; ++k) left[k] = hn::LoadU(di, left_pairs + k * kLanes);
+  const float* sums = run.sums;
+  for (ptrdiff_t column = 0, columns = run.columns; column < columns; ++column) {
+    const IntVec c_bits = hn::BitCast(di, hn::Abs(hn::LoadU(Floats(), sums + column * kTileRows)));
     const IntVec c_exponent =
         hn::IfThenElse(hn::Eq(c_bits, hn::Zero(di)), hn::Set(di, kZeroExponent),
                        hn::Sub(hn::ShiftRight<23>(c_bits), hn::Set(di, 127)));
-    const IntVec top = hn::Max(
-        c_exponent,
-        TopExponent<kLength / 2>(left_pairs, exponents.pairs + column * exponents.column_stride,
-                                 kAdjacent ? 1 : exponents.pair_stride));
-    const IntVec clamped =
-        hn::Min(hn::Max(top, hn::Set(di, kLowestFastExponent)), hn::Set(di, kHighestFastExponent));
-    const auto slow = hn::AndNot(hn::Eq(top, clamped), hn::Gt(top, hn::Set(di, kZeroExponent / 2)));
+    const IntVec of_products = TopExponent<kLength / 2>(
+        left, right.pairs + column * right.column_stride, right.pair_stride);
+    hn::Store(hn::Max(c_exponent, of_products), di, run.top[column]);
+  }
+}
 
-    const FloatVec to_quanta = PowerOfTwo(hn::Sub(kept_bits, clamped));
+// The sum of the products must fit 31 bits: kLength * 4 * 2^kept_bits <= 2^31.
+template <int kLength>
+HWY_INLINE void SumProducts(const float* rows, const float* right, ptrdiff_t column_stride,
+                            ptrdiff_t depth_stride, int kept_bits, Run& run) {
+  const Floats d;
+  const Ints di;
+  FloatVec left[kLength];
+#pragma GCC unroll 32
+  for (ptrdiff_t k = 0; k < kLength; ++k) left[k] = hn::LoadU(d, rows + k * kTileRows);
+  for (int column = 0, columns = run.columns; column < columns; ++column, right += column_stride) {
+    const FloatVec to_quanta =
+        PowerOfTwo(hn::Sub(hn::Set(di, kept_bits), Clamped(hn::Load(di, run.top[column]))));
     IntVec quanta = hn::Zero(di);
 #pragma GCC unroll 32
     for (int k = 0; k < kLength; ++k) {
       const FloatVec term = hn::Mul(left[k], hn::Set(d, right[k * depth_stride]));
       quanta = hn::Add(quanta, TruncateInRange(hn::Mul(term, to_quanta)));
     }
-    const FloatVec sum = ChoppedSum(quanta, TruncateInRange(hn::Mul(c, to_quanta)));
+    hn::Store(quanta, di, run.quanta[column]);
+  }
+}
+
+// Returns a bit for each column that is out of the fast range. Those are left as they were.
+HWY_INLINE uint32_t AddToSums(const BlockRule rule, const Run& run) {
+  const Floats d;
+  const Ints di;
+  const IntVec kept_bits = hn::Set(di, rule.kept_bits);
+  const FloatVec result_mask = hn::BitCast(d, hn::Set(di, -(1 << (23 - rule.result_bits))));
+  uint32_t skipped = 0;
+  float* sums = run.sums;
+  for (int column = 0, columns = run.columns; column < columns; ++column, sums += kTileRows) {
+    const IntVec top = hn::Load(di, run.top[column]);
+    const IntVec clamped = Clamped(top);
+    const auto slow = hn::AndNot(hn::Eq(top, clamped), hn::Gt(top, hn::Set(di, kZeroExponent / 2)));
+    if (HWY_UNLIKELY(!hn::AllFalse(di, slow))) {
+      skipped |= uint32_t{1} << column;
+      continue;
+    }
+    const FloatVec c = hn::Mul(hn::LoadU(d, sums), PowerOfTwo(hn::Sub(kept_bits, clamped)));
+    const FloatVec sum = ChoppedSum(hn::Load(di, run.quanta[column]), TruncateInRange(c));
     hn::StoreU(hn::Mul(hn::And(sum, result_mask), PowerOfTwo(hn::Sub(clamped, kept_bits))), d,
                sums);
+  }
+  return skipped;
+}
 
-    if (HWY_LIKELY(hn::AllFalse(di, slow))) continue;
-    float redone[kTileRows] = {};
-    hn::StoreU(c, d, redone + first_row);
-    MultiplyTileWidely({product.unit, product.operands, rows - first_row, right, column_stride,
-                        depth_stride, kLength, 1},
-                       redone);
-    hn::StoreU(hn::LoadU(d, redone + first_row), d, sums);
+// One block of k, for one vector of rows and every column.
+template <int kLength, bool kAdjacent>
+HWY_NOINLINE void MultiplyBlock(const TileProduct& product, const BlockRule rule, int first,
+                                int first_row, const RightExponents exponents, float* sums) {
+  const Floats d;
+  const float* rows = product.left + ptrdiff_t{first} * kTileRows + first_row;
+  int32_t left_pairs[kLength / 2 * kLanes];
+  for (ptrdiff_t k = 0; k < kLength; k += 2) {
+    PairExponents(rows + k * kTileRows, rows + (k + 1) * kTileRows, kLanes,
+                  product.operands.MinExponent(), left_pairs + k / 2 * kLanes);
+  }
+  const ptrdiff_t depth_stride = kAdjacent ? 1 : product.depth_stride;
+  const ptrdiff_t column_stride = product.column_stride;
+  Run run;
+  for (ptrdiff_t column = 0; column < product.columns; column += kRunColumns) {
+    const float* right = product.right + first * depth_stride + column * column_stride;
+    run.columns = static_cast<int>(std::min<ptrdiff_t>(kRunColumns, product.columns - column));
+    run.sums = sums + column * kTileRows + first_row;
+    FindExponents<kLength>(left_pairs,
+                           {exponents.pairs + column * exponents.column_stride,
+                            exponents.column_stride, kAdjacent ? 1 : exponents.pair_stride},
+                           run);
+    SumProducts<kLength>(rows, right, column_stride, depth_stride, rule.kept_bits, run);
+    for (uint32_t skipped = AddToSums(rule, run); skipped != 0; skipped &= skipped - 1) {
+      const ptrdiff_t i = std::countr_zero(skipped);
+      float redone[kTileRows] = {};
+      hn::StoreU(hn::LoadU(d, run.sums + i * kTileRows), d, redone + first_row);
+      MultiplyTileWidely({product.unit, product.operands, rows - first_row,
+                          right + i * column_stride, column_stride, depth_stride, kLength, 1},
+                         redone);
+      hn::StoreU(hn::LoadU(d, redone + first_row), d, run.sums + i * kTileRows);
+    }
   }
 }
 
