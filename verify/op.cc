@@ -36,8 +36,8 @@ void WeighEvidence(const Case& source, const Profile& profile, CaseResult& resul
     result.verdict = Verdict::kError;
     result.summary += Text(", but {}", *reason);
     result.notes.emplace_back(
-        "That is not the kernel's fault. Judge it with `--tier tight`, or let `lastbit identify` "
-        "work out its recipe.");
+        "So this does not show whether the kernel is right. Judge it with `--tier tight`, or let "
+        "`lastbit identify` work out its recipe.");
   } else if (!profile.evidence.library.empty()) {
     result.notes.push_back(Text("The recipe is for {}. Other versions and builds may differ.",
                                 profile.evidence.library));

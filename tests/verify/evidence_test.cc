@@ -55,6 +55,9 @@ TEST(Evidence, AMismatchIsTheKernelsOnlyUnderAConfirmedRecipeForItsArchitecture)
   EXPECT_NE(foreign.summary.find("another architecture, sm_80"), std::string::npos);
   EXPECT_EQ(Exact(capture, LoadProfile("flashinfer-fa3")).verdict, Verdict::kPass);
 
+  capture.metadata["device"] = "AMD Radeon RX 7900 XTX";
+  EXPECT_EQ(Exact(capture, LoadProfile("flashinfer-fa2")).verdict, Verdict::kError);
+
   capture.metadata["device"] = "AMD Instinct MI300X";
   const CaseResult modelled = Exact(capture, LoadProfile("aiter-a16w16-gfx942"));
   EXPECT_EQ(modelled.verdict, Verdict::kError);

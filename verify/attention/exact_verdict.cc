@@ -47,6 +47,13 @@ struct Differences {
   }
 };
 
+bool GuessesProcessorCount(const AttentionProblem& problem, const Recipe& recipe) {
+  using enum SplitPlan;
+  const SplitPlan plan = recipe.split_plan;
+  return !problem.processor_count && problem.requests.front().split_starts.empty() &&
+         (plan == kBalanced || plan == kPacked || plan == kCapped || plan == kWaves);
+}
+
 }  // namespace
 
 CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
@@ -91,6 +98,12 @@ CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& ou
   out.Describe(problem, Text("out[{}, dim {}]", RowText(problem, out.row), out.channel),
                result.details);
   lse.Describe(problem, Text("lse[{}]", RowText(problem, lse.row)), result.details);
+  if (result.differing > 0 && GuessesProcessorCount(problem, recipe)) {
+    result.notes.push_back(Text(
+        "The replay assumed {} processors, and the splits depend on that. If the GPU has another "
+        "count, give metadata 'processor_count' or record the splits.",
+        recipe.processor_count));
+  }
   if (nan_rows > 0) {
     result.notes.push_back(
         Text("The kernel wrote NaN into {}, as its recipe does.", Count(nan_rows, "row")));

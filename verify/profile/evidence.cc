@@ -68,17 +68,22 @@ std::optional<std::string> ReasonToDoubt(const Evidence& evidence, const Case& s
   const std::string device = source.Word("device").value_or("");
   const std::string architecture = ArchitectureOf(device);
   const std::string known = ArchitectureOf(evidence.architecture);
-  if (!architecture.empty() && !evidence.architecture.empty() && architecture != known) {
-    return Text("the recipe is for {}, but the case is from another architecture, {} ({})",
-                evidence.architecture, architecture, device);
+  if (!device.empty() && !known.empty() && architecture != known) {
+    return Text("the case is from another architecture, {}, than the recipe's {}",
+                architecture.empty() ? device : Text("{} ({})", architecture, device),
+                evidence.architecture);
   }
   if (evidence.level == EvidenceLevel::kModelled) {
     return "the recipe is only modelled, not confirmed on hardware";
   }
-  const Tensor* queries = source.Find("q");
-  if (queries != nullptr && queries->Rank() > 0 && !evidence.query_widths.empty() &&
-      std::ranges::count(evidence.query_widths, queries->shape.back()) == 0) {
-    return Text("the recipe is not confirmed for queries of width {}", queries->shape.back());
+  int64_t width = 0;
+  for (const char* name : {"q", "q_nope", "q_pe"}) {
+    const Tensor* queries = source.Find(name);
+    if (queries != nullptr && queries->Rank() > 0) width += queries->shape.back();
+  }
+  if (width > 0 && !evidence.query_widths.empty() &&
+      std::ranges::count(evidence.query_widths, width) == 0) {
+    return Text("the recipe is not confirmed for queries of width {}", width);
   }
   return std::nullopt;
 }

@@ -14,7 +14,7 @@ template <typename T>
 using PerLane = std::array<T, kTileRows>;
 
 // Keys are decoded this many at a time.
-inline constexpr int kBlockKeys = 32;
+inline constexpr int kBlockKeys = 64;
 
 // Work is cut into runs of at most this many keys, whatever the thread count. Sums of magnitudes
 // are kept in fp32 only within one.
