@@ -9,7 +9,7 @@ Verdict RunVerdict(std::span<const CaseResult> results) {
     return std::any_of(results.begin(), results.end(),
                        [&](const CaseResult& result) { return result.verdict == verdict; });
   };
-  if (any(Verdict::kFail)) return Verdict::kFail;
+  if (std::ranges::any_of(results, &CaseResult::FailsTheRun)) return Verdict::kFail;
   return any(Verdict::kError) || !any(Verdict::kPass) ? Verdict::kError : Verdict::kPass;
 }
 
