@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -21,6 +22,33 @@ size_t EditDistance(std::string_view a, std::string_view b) {
     }
   }
   return row.back();
+}
+
+struct Letter {
+  char32_t code = 0;
+  size_t bytes = 0;  // 0 if the text does not start with valid UTF-8.
+};
+
+Letter FirstLetter(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text.front());
+  const auto bytes = static_cast<size_t>(std::countl_one(lead));
+  if (bytes == 0) return {lead, 1};
+  if (bytes == 1 || bytes > 4 || bytes > text.size()) return {};
+  char32_t code = lead & (0x7FU >> bytes);
+  for (const char byte : text.substr(1, bytes - 1)) {
+    if ((byte & 0xC0) != 0x80) return {};
+    code = code << 6 | (byte & 0x3F);
+  }
+  constexpr char32_t kSmallest[] = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = code >= 0xD800 && code < 0xE000;
+  return code < kSmallest[bytes] || code > 0x10FFFF || surrogate ? Letter{} : Letter{code, bytes};
+}
+
+// Controls, line separators, what reverses the direction of writing, and what XML forbids.
+bool IsUnprintable(char32_t code) {
+  return (code < ' ' && code != '\n') || (code >= 0x7F && code < 0xA0) ||
+         (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069) ||
+         code == 0xFFFE || code == 0xFFFF;
 }
 
 }  // namespace
@@ -65,17 +93,16 @@ std::string UnknownName(std::string_view what, std::string_view name,
 
 std::string Printable(std::string_view text) {
   std::string safe;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
-    if (byte == 0xC2 && next >= 0x80 && next < 0xA0) {  // U+0080 to U+009F are controls too.
-      safe += Text("\\u{:04x}", next);
-      ++i;
-    } else if ((byte < ' ' && byte != '\n') || byte == 0x7F) {
-      safe += Text("\\x{:02x}", byte);
+  while (!text.empty()) {
+    const auto [code, bytes] = FirstLetter(text);
+    if (bytes > 0 && !IsUnprintable(code)) {
+      safe += text.substr(0, bytes);
+    } else if (bytes > 1) {
+      safe += Text("\\u{:04x}", static_cast<uint32_t>(code));
     } else {
-      safe += text[i];
+      safe += Text("\\x{:02x}", static_cast<unsigned char>(text.front()));
     }
+    text.remove_prefix(std::max<size_t>(bytes, 1));
   }
   return safe;
 }

@@ -102,6 +102,10 @@ std::string OutputPlace(const AttentionProblem& problem, const Comparison& worst
   return Text("out[{}, dim {}]", RowText(problem, worst.row), worst.channel);
 }
 
+std::string LsePlace(const AttentionProblem& problem, const Comparison& worst) {
+  return Text("lse[{}]", RowText(problem, worst.row));
+}
+
 std::vector<Detail> FailureDetails(const AttentionProblem& problem, const StoredOutputs& outputs,
                                    const Judgement& judged) {
   std::vector<Detail> details;
@@ -111,8 +115,7 @@ std::vector<Detail> FailureDetails(const AttentionProblem& problem, const Stored
     DescribeElement(problem, OutputPlace(problem, worst), worst, problem.out_format, details);
   }
   if (const auto& [failed, worst] = judged[Check::kLse]; failed > 0) {
-    DescribeElement(problem, Text("lse[{}]", RowText(problem, worst.row)), worst,
-                    outputs.lse_format, details);
+    DescribeElement(problem, LsePlace(problem, worst), worst, outputs.lse_format, details);
   }
   if (const auto& [failed, worst] = judged[Check::kRowSize]; failed > 0) {
     details.push_back({"row size", Text("{}  ({}): {:.3g} times what rounding explains",
@@ -127,6 +130,16 @@ std::vector<Detail> FailureDetails(const AttentionProblem& problem, const Stored
                           std::fabs(bias), bias < 0 ? "small" : "large", worst.ratio)});
   }
   return details;
+}
+
+void KeepBudget(const AttentionProblem& problem, const Judgement& judged, CaseResult& result) {
+  const bool of_lse = judged[Check::kOutput].failed == 0 && judged[Check::kLse].failed > 0;
+  const Comparison& worst = judged[of_lse ? Check::kLse : Check::kOutput].worst;
+  if (worst.ratio < 0) return;
+  result.budget_place = of_lse ? LsePlace(problem, worst) : OutputPlace(problem, worst);
+  for (const Term term : AllOf<Term>()) {
+    result.budget.push_back({std::string(Name(term)), worst.terms[term]});
+  }
 }
 
 CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs, Judgement judged) {
@@ -159,6 +172,8 @@ CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs,
         Text("The kernel wrote NaN into {}. Its profile allows that; callers must mask them.",
              Count(judged.nan_empty_rows, "empty row")));
   }
+  KeepBudget(problem, judged, result);
+  result.token_lengths = TokenLengths(problem);
   result.row_ratios = std::move(judged.row_ratios);
   return result;
 }

@@ -65,6 +65,7 @@ CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& ou
 
   CaseResult result;
   result.row_ratios.resize(problem.Rows());
+  result.token_lengths = TokenLengths(problem);
   Differences out{problem.out_format};
   Differences lse{outputs.lse_format};
   int64_t nan_rows = 0;

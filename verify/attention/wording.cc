@@ -16,6 +16,18 @@ std::string RequestText(const AttentionProblem& problem, int64_t row) {
   return Text("request {}, {} visible", request - problem.requests.begin(), Count(keys, "key"));
 }
 
+std::vector<int64_t> TokenLengths(const AttentionProblem& problem) {
+  std::vector<int64_t> lengths(problem.tokens);
+  for (const Request& request : problem.requests) {
+    const int64_t holes = std::ranges::count(request.page_starts, kNoKey);
+    for (int64_t token = request.first_token; token < request.first_token + request.tokens;
+         ++token) {
+      lengths[token] = problem.Visible(request, token) - holes;
+    }
+  }
+  return lengths;
+}
+
 std::string WordText(double value, const Format& format) {
   return Text("{:.{}g}  ({} 0x{:0{}x})", value, format == kFp32 ? 9 : 6, format.name,
               Round(value, format, Rounding::kNearestEven, Overflow::kNonFinite),

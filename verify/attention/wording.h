@@ -13,6 +13,9 @@ std::string RowText(const AttentionProblem& problem, int64_t row);
 // "request 1, 65 keys visible"
 std::string RequestText(const AttentionProblem& problem, int64_t row);
 
+// The keys that each token sees. Holes in a top-k list do not count.
+std::vector<int64_t> TokenLengths(const AttentionProblem& problem);
+
 // "0.318359  (bf16 0x3ea3)"
 std::string WordText(double value, const Format& format);
 

@@ -14,8 +14,8 @@ bool IsShownInFull(int64_t number);
 // What to print for that failure or error: all of it, one line, or at last nothing.
 std::string FindingText(const CaseResult& result, int64_t number);
 
-// Skipped and inconclusive trials and the notes of passes, each grouped by its wording; then the
-// pass that came closest to failing.
+// Skipped and inconclusive trials, known failures and the notes of passes, each grouped by its
+// wording; then the pass that came closest to failing.
 std::string DigestText(std::span<const CaseResult> results);
 
 }  // namespace lastbit

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cctype>
 
+#include "verify/report/markup.h"
+#include "verify/report/standing.h"
+
 namespace lastbit {
 namespace {
 
@@ -30,13 +33,13 @@ std::string DetailsText(std::span<const Detail> details) {
 }
 
 std::string CaseText(const CaseResult& result) {
-  std::string verdict(Name(result.verdict));
+  std::string verdict(Name(StandingOf(result)));
   std::transform(verdict.begin(), verdict.end(), verdict.begin(),
                  [](unsigned char letter) { return std::toupper(letter); });
   const bool judged = result.verdict != Verdict::kError && result.verdict != Verdict::kSkipped;
   const std::string standard = judged ? Text(" [{}, {}]", Name(result.tier), result.profile) : "";
   std::string text =
-      Indented(Text("{} {}{}: {}", verdict, result.name, standard, result.summary), 4);
+      Indented(Text("{} {}{}: {}", verdict, OneLine(result.name), standard, result.summary), 4);
   text += '\n';
   if (!result.details.empty()) text += Text("\n{}\n", DetailsText(result.details));
   for (const std::string& note : result.notes) text += Text("  note: {}\n", Indented(note, 4));
@@ -45,16 +48,19 @@ std::string CaseText(const CaseResult& result) {
 }
 
 std::string RunText(std::span<const CaseResult> results) {
-  const auto count = [&](Verdict verdict) {
-    return std::count_if(results.begin(), results.end(),
-                         [&](const CaseResult& result) { return result.verdict == verdict; });
+  const auto count = [&](Standing standing) {
+    return std::ranges::count(results, standing, StandingOf);
   };
-  std::string text = Text("{} passed, {} failed", count(Verdict::kPass), count(Verdict::kFail));
-  if (count(Verdict::kError) > 0) text += ", " + Count(count(Verdict::kError), "error");
-  for (const Verdict verdict : {Verdict::kInconclusive, Verdict::kSkipped}) {
-    if (count(verdict) > 0) text += Text(", {} {}", count(verdict), Name(verdict));
+  using enum Standing;
+  std::string text = Text("{} passed, {} failed", count(kPass), count(kFail));
+  if (count(kUnexpectedPass) > 0) text += Text(", {} passed unexpectedly", count(kUnexpectedPass));
+  for (const Standing standing : {kError, kKnownFailure}) {
+    if (count(standing) > 0) text += ", " + Count(count(standing), Name(standing));
   }
-  if (RunVerdict(results) == Verdict::kError && count(Verdict::kError) == 0) {
+  for (const Standing standing : {kInconclusive, kSkipped}) {
+    if (count(standing) > 0) text += Text(", {} {}", count(standing), Name(standing));
+  }
+  if (RunVerdict(results) == Verdict::kError && count(kError) == 0) {
     text += ": no case passed, so nothing is verified";
   }
   return text + '\n';

@@ -1,0 +1,16 @@
+// Reports for a browser or a notebook. They have no script, and load nothing.
+#pragma once
+
+#include <string>
+
+#include "verify/report/run_record.h"
+
+namespace lastbit {
+
+// One case with its pictures, to put inside any page. It brings its own style.
+std::string HtmlFragment(const CaseResult& result);
+
+// A whole page. It names every case, and draws those that matter most.
+std::string HtmlReport(const RunRecord& run);
+
+}  // namespace lastbit
