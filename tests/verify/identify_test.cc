@@ -103,6 +103,28 @@ TEST(Identify, OneFlippedBitLeavesOnlyAClosestRecipeOnAnyThreadCount) {
   }
 }
 
+TEST(Identify, AProfileHoldsOnlyForTheWidthsObserved) {
+  const Identification found =
+      IdentifyFromFiles({Observed(test::BundledCapture("cudnn-causal"))}, kFromScratch);
+  EXPECT_EQ(Written(found).evidence.query_widths, std::vector{192});
+}
+
+TEST(Identify, AFitWithNothingHeldOutIsOnlyModelled) {
+  Random random(1);
+  test::HostileShape shape = test::RandomShape(random);
+  shape.query_format = shape.cache_format = kBf16;
+  shape.heads = shape.tokens = 1;
+  shape.lengths = {20};
+  const Case inputs = test::HostileCase(shape, random);
+  const AttentionProblem problem = ResolveAttention(inputs, {});
+  const Case served = WithOutputs(inputs, problem, Replay(problem, Recipe(), {1}));
+  const Identification found = IdentifyFromFiles({Observed(served)}, kFromScratch);
+  EXPECT_TRUE(found.FitsEveryWord());
+  EXPECT_FALSE(found.IsExact());
+  EXPECT_EQ(Written(found).evidence.level, EvidenceLevel::kModelled);
+  EXPECT_NE(ReportText(found).find("no word was held out"), std::string::npos);
+}
+
 // A million outputs of bf16 calls of kinds that no probe has: causal, sparse, with other head
 // counts and page sizes, and with hostile values.
 std::vector<Case> OtherInputs() {

@@ -156,7 +156,7 @@ const std::vector<Axis>& Axes() {
       Over("merge_base", &Recipe::merge_base),
       Over("merge_exp", &Recipe::merge_exp),
       Over("merge_log", &Recipe::merge_log),
-      Over("merge_lanes", &Recipe::merge_lanes, {1, 4, 8, 16, 32}),
+      Over("merge_lanes", &Recipe::merge_lanes, {1, 32, 16, 8, 4}),  // Likeliest first.
       Over("merge_fusion", &Recipe::merge_fusion),
       Over("merge_division", &Recipe::merge_division),
       Over("merge_rounding", &Recipe::merge_rounding),

@@ -85,6 +85,9 @@ std::string ProfileText(const Identification& found, const Provenance& provenanc
       found.IsExact() ? EvidenceLevel::kConfirmed : EvidenceLevel::kModelled;
   text += Text("\n[evidence]\nlevel = {}\narchitecture = {}\nlibrary = {}\n", Quoted(Name(level)),
                Quoted(ArchitectureOf(provenance.device)), Quoted(provenance.library));
+  std::vector<std::string> widths;
+  for (const int width : found.query_widths) widths.push_back(Text("{}", width));
+  text += Text("query_widths = [{}]\n", Join(widths, ", "));
 
   text += "\n[recipe]\n";
   const std::vector<Setting> settings = SettingsOf(found.recipe);
@@ -106,6 +109,8 @@ std::string ReportText(const Identification& found) {
   const Recipe& recipe = found.recipe;
   std::string text = found.IsExact() ? "EXACT: the recipe reproduces every word\n\n"
                                      : "NO EXACT RECIPE was found; this is the closest\n\n";
+  const bool untested = found.FitsEveryWord() && !found.IsExact();
+  if (untested) text = "NOT CONFIRMED: the recipe fits, but no word was held out to test it\n\n";
   text += Text("  recipe      {}, tiles of {}, {}, splits {}\n", Name(recipe.matrix_unit),
                recipe.tile, Name(recipe.traversal), Name(recipe.split_plan));
   text += Text("  searched    {}\n  held out    {}\n", MatchText(found.searched),
@@ -114,6 +119,7 @@ std::string ReportText(const Identification& found) {
   if (found.refitted) {
     text += "  The held-out rows disagreed, so the recipe was then fitted to them too.\n";
   }
+  if (untested) return text + "  Many recipes fit so few words. Give cases with more rows.\n";
   if (found.IsExact()) {
     return text +
            "  Other values of an unsettled field fit too. Other inputs may tell them apart.\n";

@@ -1,6 +1,7 @@
 #include "verify/identify/identify.h"
 
 #include <algorithm>
+#include <set>
 
 #include "support/random.h"
 #include "verify/identify/search.h"
@@ -48,6 +49,7 @@ class Identifier {
   void Add(const std::vector<Sample>& samples, bool are_sketches = false) {
     for (const Sample& sample : samples) {
       Path& path = PathOf(sample);
+      if (!are_sketches) query_widths_.insert(sample.observation->problem.qk_width);
       if (!are_sketches) path.whole.push_back(sample);
       path.pool.push_back(sample);
       constexpr int64_t kShort = 640;
@@ -88,6 +90,7 @@ class Identifier {
     Identification found;
     found.held_out = held_out;
     found.refitted = refitted;
+    found.query_widths.assign(query_widths_.begin(), query_widths_.end());
     found.searched = Compare(plain_.recipe, plain_.whole);
     found.searched += Compare(fp8_.recipe, fp8_.whole);
     if (plain_.started && fp8_.started) plain_.recipe.cache_scale = fp8_.recipe.cache_scale;
@@ -162,6 +165,7 @@ class Identifier {
   Search search_;
   Path plain_;
   Path fp8_;
+  std::set<int> query_widths_;
 };
 
 std::vector<Sample> AllSamples(const Observations& observations) {

@@ -34,10 +34,15 @@ struct Identification {
 
   std::vector<std::string> unsettled;  // Fields for which another value fits just as well.
 
-  bool IsExact() const {
+  std::vector<int> query_widths;  // Those observed, in rising order.
+
+  bool FitsEveryWord() const {
     return searched.compared > 0 && searched.differing == 0 &&
            (refitted || held_out.differing == 0);
   }
+
+  // A fit that no unseen word could have contradicted confirms nothing.
+  bool IsExact() const { return FitsEveryWord() && held_out.compared > 0; }
 };
 
 // A quarter of the rows are held out.

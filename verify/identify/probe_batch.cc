@@ -157,6 +157,7 @@ Probe ProbeBatch::Finish(std::string name, bool optional) const {
   } else {
     inputs.tensors["q"] = TensorOfValues(shape_.format, shape, queries_);
   }
+  if (!sinks_.empty()) inputs.tensors["sinks"] = TensorOfValues(kFp32, {shape_.heads}, sinks_);
   shape_.expanded ? WriteExpanded(inputs) : WritePaged(inputs);
   return {inputs, IsQuantized() ? std::vector<Focus>() : focus_, optional};
 }

@@ -14,8 +14,13 @@ class ProbeBatch {
  public:
   using Design = ProbeRequest (RequestDesigner::*)(int64_t);
 
-  ProbeBatch(const ProbeShape& shape, double sm_scale, Random& random)
-      : shape_(shape), sm_scale_(sm_scale), random_(random), designer_(shape, sm_scale, random) {}
+  ProbeBatch(const ProbeShape& shape, double sm_scale, Random& random,
+             const std::vector<float>& sinks = {})
+      : shape_(shape),
+        sm_scale_(sm_scale),
+        random_(random),
+        sinks_(sinks),
+        designer_(shape, sm_scale, random, sinks) {}
 
   // One request of each length. With `stretch` above 1, weightless keys make each that many times
   // as long, which keeps the others inside one split. `focus` replaces the design's own.
@@ -44,6 +49,7 @@ class ProbeBatch {
   const ProbeShape& shape_;
   double sm_scale_;
   Random& random_;
+  std::vector<float> sinks_;
   RequestDesigner designer_;
   std::vector<float> queries_;
   std::vector<float> cache_;

@@ -60,7 +60,7 @@ const Abilities& AttentionPathOf(const Kernel& kernel) {
 KernelProber::KernelProber(Kernel& kernel, const Conventions& conventions)
     : kernel_(kernel), conventions_(conventions), shapes_(ShapesFor(AttentionPathOf(kernel))) {}
 
-void KernelProber::Observe(const Probe& probe, Observations& seen) {
+bool KernelProber::Observe(const Probe& probe, Observations& seen) {
   const CallOutcome outcome = kernel_.Run({&probe.inputs, 1}, CallMode::kFresh).front();
   if (outcome.status == CallOutcome::Status::kRan) {
     AttentionProblem problem = ResolveAttention(outcome.completed, conventions_);
@@ -68,19 +68,30 @@ void KernelProber::Observe(const Probe& probe, Observations& seen) {
     seen.push_back(std::make_shared<Observation>(
         Observation{std::move(problem), std::move(outputs), probe.focus}));
     device_ = outcome.completed.Word("device").value_or("");
-    return;
+    return true;
   }
   if (outcome.status == CallOutcome::Status::kFailed && !probe.optional) {
     Refuse("the kernel failed on {}: {}", probe.inputs.name, outcome.message);
   }
   const std::string note = Text("{} was left out: {}", probe.inputs.name, outcome.message);
   if (!Has(notes_, note)) notes_.push_back(note);
+  return false;
+}
+
+void KernelProber::ObserveInBothBases(Probe probe, Observations& seen) {
+  if (!Observe(probe, seen)) return;
+  const std::shared_ptr<const Observation> usual = seen.back();
+  probe.inputs.metadata["lse_base"] =
+      Name(usual->problem.lse_base == LseBase::kE ? LseBase::kTwo : LseBase::kE);
+  // A kernel that has only one base returns the same numbers again.
+  if (Observe(probe, seen) && seen.back()->outputs.lse == usual->outputs.lse) seen.pop_back();
 }
 
 Observations KernelProber::Run(int round) {
   Observations seen;
   for (const ProbeShape& shape : shapes_) {
     for (const Probe& probe : MakeProbes(shape, round)) Observe(probe, seen);
+    for (const Probe& probe : MakeLseProbes(shape, round)) ObserveInBothBases(probe, seen);
   }
   if (seen.empty()) Refuse("the kernel ran none of the probes\n{}", Join(notes_, "\n"));
   return seen;

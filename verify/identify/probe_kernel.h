@@ -27,7 +27,9 @@ class KernelProber {
   const std::string& Device() const { return device_; }
 
  private:
-  void Observe(const Probe& probe, Observations& seen);
+  // Says whether the kernel ran it.
+  bool Observe(const Probe& probe, Observations& seen);
+  void ObserveInBothBases(Probe probe, Observations& seen);
 
   Kernel& kernel_;
   Conventions conventions_;

@@ -13,6 +13,8 @@ namespace {
 // and their values add up to any chosen fp32 number.
 constexpr int64_t kReaders = 3;
 
+constexpr int kDigits = 3;  // 16-bit numbers that hold the bits of an fp32 one.
+
 std::vector<int64_t> Shuffled(int64_t count, Random& random) {
   std::vector<int64_t> order(count);
   std::iota(order.begin(), order.end(), 0);
@@ -32,6 +34,18 @@ float* RequestDesigner::Key(ProbeRequest& request, int64_t key) const {
 
 float RequestDesigner::Rounded(double x) const {
   return RoundTo(x, shape_.format, Rounding::kNearestEven, Overflow::kSaturate);
+}
+
+void RequestDesigner::Spell(double logit, float* digits) const {
+  double rest = logit / sm_scale_;
+  for (int i = 0; i < kDigits; ++i) {
+    digits[i] = Rounded(rest);
+    rest -= digits[i];
+  }
+}
+
+double RequestDesigner::SinkOf(int pattern) const {
+  return sinks_.empty() ? -INFINITY : sinks_[pattern % sinks_.size()];
 }
 
 void RequestDesigner::FillValue(ProbeRequest& request, int64_t key, double size) {
@@ -175,6 +189,7 @@ void RequestDesigner::AddVernier(ProbeRequest& request, int64_t first_reader,
                                  const Format& summed_as) {
   std::array<double, kPatterns> sums{};
   for (int pattern = 0; pattern < kPatterns; ++pattern) {
+    sums[pattern] = std::exp(SinkOf(pattern));
     for (int64_t key = 0; key < request.length; ++key) {
       if (key >= first_reader && key < first_reader + kReaders) SetLogit(request, key, pattern, 0);
       sums[pattern] += RoundTo(WeightOf(request, key, pattern), summed_as, Rounding::kNearestEven,
@@ -253,6 +268,47 @@ ProbeRequest RequestDesigner::Ties(int64_t length) {
       for (int64_t i = 0; i < 2 * half; ++i) {
         Key(request, key_at(i))[column] = static_cast<float>(i < raised ? high : low);
       }
+    }
+  }
+  return request;
+}
+
+ProbeRequest RequestDesigner::WeightTies(int64_t length) {
+  ProbeRequest request = WithOwnScores(Focus::kAny, length);
+  const int shared = shape_.value_width + kPatterns;
+  for (int pattern = 0; pattern < kPatterns; ++pattern) {
+    std::fill_n(Query(request, pattern) + shared, kDigits, 1.0F);
+  }
+  for (int64_t key = 1; key < length; key += 2) {
+    FillValue(request, key, 1);
+    const double below = Rounded(random_.Uniform(0.7, 0.99));
+    Spell(std::log(below + shape_.format.HalfUlp(below)), Key(request, key) + shared);
+    for (int pattern = 0; pattern < kPatterns; ++pattern) {
+      SetLogit(request, key, pattern, random_.Uniform(-3, 3) * kFp32.UnitRoundoff());
+    }
+  }
+  return request;
+}
+
+ProbeRequest RequestDesigner::SinkTies(int64_t length) {
+  ProbeRequest request = Weightless(length);
+  request.focus = Focus::kSinks;
+  const int shared = shape_.value_width + kPatterns;
+  std::fill_n(Key(request, 0) + shared, kDigits, 1.0F);
+  for (int pattern = 0; pattern < kPatterns; ++pattern) {
+    const double share = static_cast<double>(2 * random_.Between(16, 63) + 1) / 128;
+    SetLogit(request, 0, pattern, 0);
+    Spell(SinkOf(pattern) + std::log(share / (1 - share)), Query(request, pattern) + shared);
+    std::vector<float> tied;
+    for (int value = 1; value < 256; value += 2) {
+      const double out = value * share;
+      if (std::fabs(Rounded(out) - out) == shape_.format.HalfUlp(out)) {
+        tied.push_back(static_cast<float>(value));
+      }
+    }
+    if (tied.empty()) continue;
+    for (int column = pattern; column < shape_.value_width; column += kPatterns) {
+      Key(request, 0)[column] = random_.Pick(tied);
     }
   }
   return request;

@@ -1,6 +1,7 @@
 // The designs of single requests. docs/identify.md explains what each reveals.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "support/random.h"
@@ -20,8 +21,9 @@ struct ProbeRequest {
 
 class RequestDesigner {
  public:
-  RequestDesigner(const ProbeShape& shape, double sm_scale, Random& random)
-      : shape_(shape), sm_scale_(sm_scale), random_(random) {}
+  RequestDesigner(const ProbeShape& shape, double sm_scale, Random& random,
+                  std::vector<float> sinks)
+      : shape_(shape), sm_scale_(sm_scale), random_(random), sinks_(std::move(sinks)) {}
 
   // Ordinary random values.
   ProbeRequest Plain(int64_t length);
@@ -50,6 +52,13 @@ class RequestDesigner {
   // keys that count are the first few and the last few.
   static constexpr int64_t kMostTied = 62;
   ProbeRequest Ties(int64_t length);
+
+  // Weights on a ladder of fp32 steps across a rounding tie. Every other key has the top score.
+  ProbeRequest WeightTies(int64_t length);
+
+  // One key whose share beside the sink is a short fraction, and values that it takes to a tie.
+  // Rounding a partial result loses nothing of them. It needs sinks.
+  ProbeRequest SinkTies(int64_t length);
 
   // A few keys far apart, so that each has a split or a tile to itself, whose weighted values
   // cancel.
@@ -87,9 +96,15 @@ class RequestDesigner {
   void FillValue(ProbeRequest& request, int64_t key, double size);
   float Rounded(double x) const;
 
+  // Writes kDigits ever smaller numbers that add up to the score of `logit`.
+  void Spell(double logit, float* digits) const;
+
+  double SinkOf(int pattern) const;  // -inf without sinks.
+
   const ProbeShape& shape_;
   double sm_scale_;
   Random& random_;
+  std::vector<float> sinks_;  // One for each head, or none.
   bool backward_ = false;
 };
 

@@ -59,6 +59,8 @@ std::vector<Probe> MakeProbes(const ProbeShape& shape, uint64_t seed) {
   loaded.Add(&Designer::CancellingScores, {near(140), near(400)}, 1, Focus::kAny);
   loaded.Add(&Designer::CancellingValues, {8, 16, 32, 64, 128, 288, 544});
   loaded.Add(&Designer::CancellingValues, {16, 32, 320}, kStretch);
+  loaded.Add(&Designer::WeightTies, {15});
+  loaded.Add(&Designer::WeightTies, {15}, kStretch);
   loaded.Add(&Designer::Underflow, {2, 9, 70, 290});
   loaded.Add(&Designer::Underflow, {4}, kStretch);
   loaded.Add(&Designer::Plain, {2, near(40), near(290), 512});
@@ -87,21 +89,40 @@ std::vector<Probe> MakeProbes(const ProbeShape& shape, uint64_t seed) {
   if (!lengthy.IsEmpty()) probes.push_back(lengthy.Finish("probe-long"));
 
   // Some sinks take much of the weight, and others only enough to break a tie.
-  ProbeBatch sunk(shape, TellingScale(false, random), random);
-  sunk.Add(&Designer::Ramps, {1, 7, near(30), near(150), near(520)}, 1, Focus::kSinks);
-  sunk.Add(&Designer::Ties, {Designer::kMostTied, near(520)}, 1, Focus::kSinks);
-  sunk.Add(&Designer::VernierOfParts, {near(100), near(520)}, 1, Focus::kSinks);
   std::vector<float> sinks(shape.heads);
   for (float& sink : sinks) {
     const double centre = random.Pick({2.0, 2.0, -14.0});
     sink = static_cast<float>(centre + random.Bell());
   }
+  ProbeBatch sunk(shape, TellingScale(false, random), random, sinks);
+  sunk.Add(&Designer::Ramps, {1, 7, near(30), near(150), near(520)}, 1, Focus::kSinks);
+  sunk.Add(&Designer::Ties, {Designer::kMostTied, near(520)}, 1, Focus::kSinks);
+  sunk.Add(&Designer::VernierOfParts, {near(100), near(520)}, 1, Focus::kSinks);
   probes.push_back(sunk.Finish("probe-sinks", true));
-  probes.back().inputs.tensors["sinks"] = TensorOfValues(kFp32, {shape.heads}, sinks);
+
+  // A sink is one more part to merge, and the only other part in a kernel that never splits.
+  for (float& sink : sinks) sink = static_cast<float>(random.Uniform(-0.5, 0.5));
+  ProbeBatch merged(shape, TellingScale(true, random), random, sinks);
+  merged.Add(&Designer::SinkTies, {1, 1, 1, 1, 1, 1, 1, 1});
+  merged.Add(&Designer::Vernier, {4, 8, 16, 32}, 1, Focus::kSinks);
+  merged.Add(&Designer::VernierOfParts, {1024, 2048, 4096}, 1, Focus::kSinks);
+  probes.push_back(merged.Finish("probe-sink-merge", true));
 
   ProbeBatch empty(shape, TellingScale(false, random), random);
   empty.Add(&Designer::Ramps, {0, 3}, 1, Focus::kEdges);
   probes.push_back(empty.Finish("probe-empty", true));
+  return probes;
+}
+
+std::vector<Probe> MakeLseProbes(const ProbeShape& shape, uint64_t seed) {
+  Random random(seed, "lse probes");
+  std::vector<Probe> probes;
+  for (const bool by_rounding_first : {false, true}) {
+    ProbeBatch batch(shape, TellingScale(by_rounding_first, random), random);
+    batch.Add(&RequestDesigner::Offset, {1, 2, 6});
+    batch.Add(&RequestDesigner::Ramps, {1, 2, 3, 5, 8, 12, 16, 30}, 1, Focus::kDivision);
+    probes.push_back(batch.Finish(Text("probe-lse-{}", probes.size()), true));
+  }
   return probes;
 }
 

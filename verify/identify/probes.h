@@ -32,4 +32,8 @@ struct Probe {
 // Each seed gives other values and lengths.
 std::vector<Probe> MakeProbes(const ProbeShape& shape, uint64_t seed);
 
+// Short requests for a kernel that can return its LSE in either base. Some roundings show in only
+// one of them.
+std::vector<Probe> MakeLseProbes(const ProbeShape& shape, uint64_t seed);
+
 }  // namespace lastbit
