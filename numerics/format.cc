@@ -62,7 +62,6 @@ uint32_t Round(double x, const Format& to, Rounding mode, Overflow overflow) {
   uint64_t code = (static_cast<uint64_t>(exponent - to.MinExponent()) << to.fraction_bits) +
                   ShiftRounded(significand, std::min(shift, 63), mode);
   if (exponent_only && code > 0) --code;
-  if (exponent_only && code == 0 && x > to.MinNormal() && mode != Rounding::kTowardZero) code = 1;
 
   if (code > to.MaxCode()) {
     return OverflowCode(sign, to, mode == Rounding::kTowardZero ? Overflow::kSaturate : overflow);
