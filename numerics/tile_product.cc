@@ -119,22 +119,6 @@ HWY_INLINE IntVec TopExponent(const IntVec* left, const int32_t* right, ptrdiff_
 #endif
 }
 
-// (a + b) as a float, chopped to 24 bits. The sum itself may need 33.
-HWY_INLINE FloatVec ChoppedSum(IntVec a, IntVec b) {
-  const Floats d;
-  const Ints di;
-  const IntVec low_byte = hn::Set(di, 0xFF);
-  // Both parts are exact floats, and so is the rounding error of their sum.
-  const FloatVec high = hn::Mul(
-      hn::ConvertTo(d, hn::Add(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b))), hn::Set(d, 256.0F));
-  const FloatVec low = hn::ConvertTo(d, hn::Add(hn::And(a, low_byte), hn::And(b, low_byte)));
-  const FloatVec nearest = hn::Add(high, low);
-  const FloatVec error = hn::Sub(low, hn::Sub(nearest, high));
-  const auto rounded_away = hn::Lt(hn::Mul(error, nearest), hn::Zero(d));
-  return hn::BitCast(
-      d, hn::Add(hn::BitCast(di, nearest), hn::BitCast(di, hn::VecFromMask(d, rounded_away))));
-}
-
 HWY_INLINE FloatVec PowerOfTwo(IntVec exponent) {
   return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::Add(exponent, hn::Set(Ints(), 127))));
 }
@@ -154,16 +138,47 @@ struct Run {
   int columns;
   float* sums;                                   // [column][kTileRows], at this vector's rows.
   alignas(64) int32_t top[kRunColumns][kLanes];  // The block's exponent.
+  alignas(64) float to_quanta[kRunColumns][kLanes];
   alignas(64) int32_t quanta[kRunColumns][kLanes];
 };
 
-HWY_INLINE IntVec Clamped(IntVec top) {
-  const Ints di;
-  return hn::Min(hn::Max(top, hn::Set(di, kLowestFastExponent)), hn::Set(di, kHighestFastExponent));
-}
+// The products add up to under 2^31 quanta, and c is under 2^26. So if their sum has wrapped round,
+// its magnitude is above this.
+constexpr int32_t kMostFastQuanta = INT32_MAX - (1 << 26);
+
+// The range of the exponents and sums of some blocks.
+class Extremes {
+ public:
+  HWY_INLINE Extremes()
+      : highest_(hn::Zero(Ints())),
+        lowest_(hn::Set(Unsigned(), UINT32_MAX)),
+        largest_(hn::Zero(Unsigned())) {}
+  HWY_INLINE void AddExponent(IntVec top) {
+    highest_ = hn::Max(highest_, top);
+    // As unsigned numbers, the stand-ins for zero then rank last.
+    lowest_ = hn::Min(lowest_, hn::BitCast(Unsigned(), hn::Sub(top, hn::Set(Ints(), kOrigin))));
+  }
+  HWY_INLINE void AddQuanta(IntVec quanta) {
+    largest_ = hn::Max(largest_, hn::BitCast(Unsigned(), hn::Abs(quanta)));
+  }
+  HWY_INLINE bool AreFast() const {
+    const Unsigned du;
+    return hn::AllFalse(Ints(), hn::Gt(highest_, hn::Set(Ints(), kHighestFastExponent))) &&
+           hn::AllFalse(du, hn::Or(hn::Lt(lowest_, hn::Set(du, kLowestFastExponent - kOrigin)),
+                                   hn::Gt(largest_, hn::Set(du, kMostFastQuanta))));
+  }
+
+ private:
+  using Unsigned = hn::RebindToUnsigned<Floats>;
+  static constexpr int kOrigin = kZeroExponent / 2;
+  IntVec highest_;
+  hn::Vec<Unsigned> lowest_;
+  hn::Vec<Unsigned> largest_;
+};
 
 template <int kLength>
-HWY_INLINE void FindExponents(const int32_t* left_pairs, const RightExponents right, Run& run) {
+HWY_INLINE void FindExponents(const int32_t* left_pairs, const RightExponents right, int kept_bits,
+                              Run& run, Extremes& extremes) {
   const Ints di;
   IntVec left[kLength / 2];
   for (int k = 0; k < kLength / 2; ++k) left[k] = hn::LoadU(di, left_pairs + k * kLanes);
@@ -173,56 +188,67 @@ HWY_INLINE void FindExponents(const int32_t* left_pairs, const RightExponents ri
     const IntVec c_exponent =
         hn::IfThenElse(hn::Eq(c_bits, hn::Zero(di)), hn::Set(di, kZeroExponent),
                        hn::Sub(hn::ShiftRight<23>(c_bits), hn::Set(di, 127)));
-    const IntVec of_products = TopExponent<kLength / 2>(
-        left, right.pairs + column * right.column_stride, right.pair_stride);
-    hn::Store(hn::Max(c_exponent, of_products), di, run.top[column]);
+    const IntVec top = hn::Max(
+        c_exponent, TopExponent<kLength / 2>(left, right.pairs + column * right.column_stride,
+                                             right.pair_stride));
+    extremes.AddExponent(top);
+    hn::Store(top, di, run.top[column]);
+    const IntVec clamped = hn::Max(top, hn::Set(di, kLowestFastExponent));
+    hn::Store(PowerOfTwo(hn::Sub(hn::Set(di, kept_bits), clamped)), Floats(),
+              run.to_quanta[column]);
   }
 }
 
 // The sum of the products must fit 31 bits: kLength * 4 * 2^kept_bits <= 2^31.
 template <int kLength>
-HWY_INLINE void SumProducts(const float* rows, const float* right, ptrdiff_t column_stride,
-                            ptrdiff_t depth_stride, int kept_bits, Run& run) {
+HWY_INLINE void SumTerms(const float* rows, const float* right, ptrdiff_t column_stride,
+                         ptrdiff_t depth_stride, Run& run, Extremes& extremes) {
   const Floats d;
-  const Ints di;
   FloatVec left[kLength];
 #pragma GCC unroll 32
   for (ptrdiff_t k = 0; k < kLength; ++k) left[k] = hn::LoadU(d, rows + k * kTileRows);
-  for (int column = 0, columns = run.columns; column < columns; ++column, right += column_stride) {
-    const FloatVec to_quanta =
-        PowerOfTwo(hn::Sub(hn::Set(di, kept_bits), Clamped(hn::Load(di, run.top[column]))));
-    IntVec quanta = hn::Zero(di);
+  const float* sums = run.sums;
+  for (int column = 0, columns = run.columns; column < columns; ++column) {
+    const FloatVec to_quanta = hn::Load(d, run.to_quanta[column]);
+    IntVec quanta = TruncateInRange(hn::Mul(hn::LoadU(d, sums), to_quanta));
 #pragma GCC unroll 32
     for (int k = 0; k < kLength; ++k) {
       const FloatVec term = hn::Mul(left[k], hn::Set(d, right[k * depth_stride]));
       quanta = hn::Add(quanta, TruncateInRange(hn::Mul(term, to_quanta)));
     }
-    hn::Store(quanta, di, run.quanta[column]);
+    extremes.AddQuanta(quanta);
+    hn::Store(quanta, Ints(), run.quanta[column]);
+    right += column_stride;
+    sums += kTileRows;
   }
 }
 
-// Returns a bit for each column that is out of the fast range. Those are left as they were.
-HWY_INLINE uint32_t AddToSums(const BlockRule rule, const Run& run) {
+// Returns a bit for each column that is out of the fast range.
+HWY_INLINE uint32_t SlowColumns(const Run& run) {
+  uint32_t slow = 0;
+  for (int column = 0; column < run.columns; ++column) {
+    Extremes own;
+    own.AddExponent(hn::Load(Ints(), run.top[column]));
+    own.AddQuanta(hn::Load(Ints(), run.quanta[column]));
+    slow |= static_cast<uint32_t>(!own.AreFast()) << column;
+  }
+  return slow;
+}
+
+// Leaves the `skipped` columns as they were.
+HWY_INLINE void StoreSums(int result_bits, uint32_t skipped, const Run& run) {
   const Floats d;
   const Ints di;
-  const IntVec kept_bits = hn::Set(di, rule.kept_bits);
-  const FloatVec result_mask = hn::BitCast(d, hn::Set(di, -(1 << (23 - rule.result_bits))));
-  uint32_t skipped = 0;
+  const FloatVec result_mask = hn::BitCast(d, hn::Set(di, -(1 << (23 - result_bits))));
   float* sums = run.sums;
   for (int column = 0, columns = run.columns; column < columns; ++column, sums += kTileRows) {
-    const IntVec top = hn::Load(di, run.top[column]);
-    const IntVec clamped = Clamped(top);
-    const auto slow = hn::AndNot(hn::Eq(top, clamped), hn::Gt(top, hn::Set(di, kZeroExponent / 2)));
-    if (HWY_UNLIKELY(!hn::AllFalse(di, slow))) {
-      skipped |= uint32_t{1} << column;
-      continue;
-    }
-    const FloatVec c = hn::Mul(hn::LoadU(d, sums), PowerOfTwo(hn::Sub(kept_bits, clamped)));
-    const FloatVec sum = ChoppedSum(hn::Load(di, run.quanta[column]), TruncateInRange(c));
-    hn::StoreU(hn::Mul(hn::And(sum, result_mask), PowerOfTwo(hn::Sub(clamped, kept_bits))), d,
-               sums);
+    if (HWY_UNLIKELY(skipped >> column & 1)) continue;
+    const FloatVec sum = ConvertTowardZero(hn::Load(di, run.quanta[column]));
+    // The reciprocal of a power of two.
+    const IntVec quantum =
+        hn::Sub(hn::Set(di, 254 << 23), hn::BitCast(di, hn::Load(d, run.to_quanta[column])));
+    hn::StoreU(hn::Mul(hn::And(sum, result_mask), hn::BitCast(d, quantum)), d, sums);
   }
-  return skipped;
 }
 
 // One block of k, for one vector of rows and every column.
@@ -243,13 +269,16 @@ HWY_NOINLINE void MultiplyBlock(const TileProduct& product, const BlockRule rule
     const float* right = product.right + first * depth_stride + column * column_stride;
     run.columns = static_cast<int>(std::min<ptrdiff_t>(kRunColumns, product.columns - column));
     run.sums = sums + column * kTileRows + first_row;
+    Extremes extremes;
     FindExponents<kLength>(left_pairs,
                            {exponents.pairs + column * exponents.column_stride,
                             exponents.column_stride, kAdjacent ? 1 : exponents.pair_stride},
-                           run);
-    SumProducts<kLength>(rows, right, column_stride, depth_stride, rule.kept_bits, run);
-    for (uint32_t skipped = AddToSums(rule, run); skipped != 0; skipped &= skipped - 1) {
-      const ptrdiff_t i = std::countr_zero(skipped);
+                           rule.kept_bits, run, extremes);
+    SumTerms<kLength>(rows, right, column_stride, depth_stride, run, extremes);
+    uint32_t slow = extremes.AreFast() ? 0 : SlowColumns(run);
+    StoreSums(rule.result_bits, slow, run);
+    for (; slow != 0; slow &= slow - 1) {
+      const ptrdiff_t i = std::countr_zero(slow);
       float redone[kTileRows] = {};
       hn::StoreU(hn::LoadU(d, run.sums + i * kTileRows), d, redone + first_row);
       MultiplyTileWidely({product.unit, product.operands, rows - first_row,
@@ -323,7 +352,8 @@ void MultiplyWithFma(const TileProduct& product, float* sums) {
 void Multiply(const TileProduct& product, float* sums) {
   if (product.unit == MatrixUnit::kIeee) return MultiplyWithFma(product, sums);
   const std::optional<BlockRule> rule = BlockRuleOf(product.unit, product.operands);
-  if (!rule || (int64_t{rule->length} << (rule->kept_bits + 2)) > (int64_t{1} << 31)) {
+  if (!rule || rule->kept_bits > 25 ||
+      (int64_t{rule->length} << (rule->kept_bits + 2)) > (int64_t{1} << 31)) {
     return MultiplyTileWidely(product, sums);
   }
   if (rule->length == 8) return MultiplyBlocks<8>(product, *rule, sums);

@@ -41,9 +41,22 @@ class DeferredSignals {
   sigset_t before_{};
 };
 
+// A write that meets a page not yet mapped falls back to small pages, which makes it three times as
+// slow, and mapping the file later five times. This is only advice, and may fail.
+void MapPagesOf([[maybe_unused]] std::string_view bytes) {
+#ifdef MADV_POPULATE_READ
+  const size_t before = reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
+  madvise(const_cast<char*>(bytes.data()) - before, before + bytes.size(), MADV_POPULATE_READ);
+#endif
+}
+
 bool WriteAll(int descriptor, std::string_view bytes) {
+  constexpr size_t kPiece = size_t{256} << 10;
   while (!bytes.empty()) {
-    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    const off_t offset = std::max<off_t>(lseek(descriptor, 0, SEEK_CUR), 0);
+    const std::string_view piece = bytes.substr(0, kPiece - offset % kPiece);
+    MapPagesOf(piece);
+    const ssize_t written = write(descriptor, piece.data(), piece.size());
     if (written < 0 && errno != EINTR) return false;
     bytes.remove_prefix(std::max<ssize_t>(written, 0));
   }
@@ -122,6 +135,10 @@ std::unique_ptr<PendingFile> PendingFile::Open([[maybe_unused]] const std::strin
 PendingFile::~PendingFile() { close(descriptor_); }
 
 void PendingFile::Write(size_t offset, std::string_view bytes) {
+#ifdef FALLOC_FL_KEEP_SIZE
+  // Quicker than growing the file a piece at a time. A full disk is reported by the write.
+  fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), std::ssize(bytes));
+#endif
   if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0 ||
       !WriteAll(descriptor_, bytes)) {
     RefuseWithErrno("write", path_);

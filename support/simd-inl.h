@@ -45,6 +45,21 @@ HWY_INLINE auto TruncateInRange(V v) {
 #endif
 }
 
+// Int32 to floats, toward zero. Magnitudes must be under 2^31 - 2^7.
+template <class V>
+HWY_INLINE auto ConvertTowardZero(V v) {
+  const hn::RebindToFloat<hn::DFromV<V>> d;
+#if HWY_TARGET == HWY_AVX3
+  return hn::Vec<decltype(d)>{
+      _mm512_cvt_roundepi32_ps(v.raw, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC)};
+#else
+  const hn::DFromV<V> di;
+  const auto nearest = hn::ConvertTo(d, v);
+  const auto rounded_away = hn::Gt(hn::Abs(TruncateInRange(nearest)), hn::Abs(v));
+  return hn::BitCast(d, hn::Add(hn::BitCast(di, nearest), hn::VecFromMask(di, rounded_away)));
+#endif
+}
+
 // Calls `body(tag, i)` over `count` elements: whole vectors of T, then single lanes.
 template <typename T, class Body>
 HWY_INLINE void ForLanes(size_t count, const Body& body) {

@@ -34,6 +34,7 @@ class SplitReplay {
         split_(split),
         end_(std::min(split.end, rows.length)),
         columns_(setting.problem.value_width),
+        checks_operands_(setting.requires_finite),
         stages_(workspace.stages),
         scratch_(workspace.scratch),
         sums_(recipe_.IsPaired() ? 2 : 1,
@@ -154,6 +155,10 @@ class SplitReplay {
     const int64_t first = split_.begin + index * split_.stride;
     const auto count = static_cast<int>(std::clamp<int64_t>(end_ - first, 0, recipe_.tile));
     stage.keys.Read(setting_.problem, recipe_, setting_.operands, rows_, first, count);
+    // Dequantising may overflow where the stored operands are finite, so this can return.
+    if (!stage.keys.IsFinite() && std::exchange(checks_operands_, false)) {
+      RequireFiniteOperands(setting_.problem, rows_, Dequantization::kExact);
+    }
     // A finite mask gives weight even to the places past the last key.
     const size_t places = std::isfinite(recipe_.mask_score) && count > 0 ? recipe_.tile : count;
     stage.weights.assign(places * kTileRows, 0.0F);
@@ -273,6 +278,7 @@ class SplitReplay {
   const Split& split_;
   int64_t end_;
   int columns_;
+  bool checks_operands_;
   std::array<Stage, 2>& stages_;
   Array<float>& scratch_;
   Array<float> interleaved_;

@@ -15,6 +15,7 @@ struct ReplaySetting {
   OperandPlan operands;
   ScoreUnits units;
   MultiplyFunction multiply;
+  bool requires_finite = false;  // Refuses NaN or infinity in an operand that a row uses.
 };
 
 // The state at the end of a split. A row that saw no key has a sum of zero.

@@ -1,7 +1,10 @@
 #include "emulator/attention/operands.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
+
+#include "numerics/convert.h"
 
 namespace lastbit {
 namespace {
@@ -95,14 +98,19 @@ void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const 
   keys_.resize(std::max(keys_.size(), depth_ * key_width));
   if (!shared_) values_.resize(std::max(values_.size(), depth_ * value_width));
   present_.assign(count, 0);
+  finite_ = true;
 
   for (int index = 0; index < depth_; ++index) {
     const int64_t row = index < count ? KeyRow(problem, tile, first + index) : kNoKey;
     const auto read = [&](const RowSource& source, std::span<float> out) {
       if (row == kNoKey) return std::fill(out.begin(), out.end(), 0.0F);
       PrefetchAhead(problem, tile, source, first + index);
-      if (plan.folds_cache_scale) return source.ReadElements(row, out);
-      source.ReadOperands(row, plan.form, plan.dequantized, out);
+      if (plan.folds_cache_scale) {
+        source.ReadElements(row, out);
+      } else {
+        source.ReadOperands(row, plan.form, plan.dequantized, out);
+      }
+      finite_ &= std::isfinite(LargestMagnitude(out));
     };
     if (row != kNoKey) present_[index] = 1;
     const std::span<float> key(&keys_[index * key_width], key_width);

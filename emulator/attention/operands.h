@@ -50,6 +50,7 @@ class KeyTile {
   int ValueStride() const { return value_stride_; }
   int Depth() const { return depth_; }  // The rows of Values(), with padding.
   bool HasKey(int index) const { return index < std::ssize(present_) && present_[index] != 0; }
+  bool IsFinite() const { return finite_; }
 
  private:
   Array<float> keys_;
@@ -58,6 +59,7 @@ class KeyTile {
   bool shared_ = false;  // The values are the leading part of the keys.
   int value_stride_ = 0;
   int depth_ = 0;
+  bool finite_ = true;
 };
 
 }  // namespace lastbit

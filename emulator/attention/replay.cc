@@ -1,8 +1,10 @@
 #include "emulator/attention/replay.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "emulator/attention/epilogue.h"
+#include "numerics/convert.h"
 
 namespace lastbit {
 namespace {
@@ -14,9 +16,8 @@ ReplaySetting SettingOf(const AttentionProblem& problem, const Recipe& recipe,
   return {problem, recipe, operands, {recipe, problem.sm_scale, operands.score_scale}, multiply};
 }
 
-AttentionOutputs ReplayWith(MultiplyFunction multiply, const AttentionProblem& problem,
-                            const Recipe& recipe, const Execution& execution) {
-  const Replayer replayer(problem, recipe, multiply);
+AttentionOutputs ReplayWith(const Replayer& replayer, const AttentionProblem& problem,
+                            const Execution& execution) {
   return GatherTiles(problem, execution,
                      [&](const RowTile& tile, int threads) { return replayer.Run(tile, threads); });
 }
@@ -29,6 +30,9 @@ Replayer::Replayer(const AttentionProblem& problem, const Recipe& recipe, Multip
 AttentionOutputs Replayer::Run(const RowTile& tile, int threads) const {
   const AttentionProblem& problem = setting_.problem;
   const Array<float> queries = ReadQueries(problem, setting_.recipe, setting_.operands, tile);
+  if (setting_.requires_finite && std::isinf(LargestMagnitude(queries))) {
+    RequireFiniteOperands(problem, tile, Dequantization::kExact);
+  }
   const std::vector<Split>& splits = SplitsOf(tile);
   std::vector<SplitState> states(splits.size());
   ParallelFor(std::ssize(splits), threads,
@@ -64,12 +68,19 @@ AttentionOutputs GatherTiles(
 
 AttentionOutputs Replay(const AttentionProblem& problem, const Recipe& recipe,
                         const Execution& execution) {
-  return ReplayWith(MultiplyTile, problem, recipe, execution);
+  return ReplayWith({problem, recipe}, problem, execution);
+}
+
+AttentionOutputs ReplayFinite(const AttentionProblem& problem, const Recipe& recipe,
+                              const Execution& execution) {
+  Replayer replayer(problem, recipe);
+  replayer.RequireFinite();
+  return ReplayWith(replayer, problem, execution);
 }
 
 AttentionOutputs ReplaySlowly(const AttentionProblem& problem, const Recipe& recipe,
                               const Execution& execution) {
-  return ReplayWith(MultiplyTileSlowly, problem, recipe, execution);
+  return ReplayWith({problem, recipe, MultiplyTileSlowly}, problem, execution);
 }
 
 }  // namespace lastbit

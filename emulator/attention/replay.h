@@ -13,6 +13,10 @@ namespace lastbit {
 AttentionOutputs Replay(const AttentionProblem& problem, const Recipe& recipe,
                         const Execution& execution);
 
+// The same, but it refuses NaN or infinity in an operand that a row uses.
+AttentionOutputs ReplayFinite(const AttentionProblem& problem, const Recipe& recipe,
+                              const Execution& execution);
+
 // The same bits, with every matrix product from the slow model of its unit.
 AttentionOutputs ReplaySlowly(const AttentionProblem& problem, const Recipe& recipe,
                               const Execution& execution);
@@ -27,6 +31,8 @@ class Replayer {
  public:
   Replayer(const AttentionProblem& problem, const Recipe& recipe,
            MultiplyFunction multiply = MultiplyTile);
+
+  void RequireFinite() { setting_.requires_finite = true; }
 
   // The outputs of the tile's rows, in its order.
   AttentionOutputs Run(const RowTile& tile, int threads) const;

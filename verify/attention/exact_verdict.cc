@@ -58,10 +58,7 @@ bool GuessesProcessorCount(const AttentionProblem& problem, const Recipe& recipe
 
 CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
                         const Recipe& recipe, const Execution& execution) {
-  const std::vector<RowTile> tiles = RowTiles(problem);
-  ParallelFor(std::ssize(tiles), execution.threads,
-              [&](int64_t i) { RequireFiniteOperands(problem, tiles[i], Dequantization::kExact); });
-  const AttentionOutputs replay = Replay(problem, recipe, execution);
+  const AttentionOutputs replay = ReplayFinite(problem, recipe, execution);
 
   CaseResult result;
   result.row_ratios.resize(problem.Rows());

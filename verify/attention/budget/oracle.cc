@@ -184,6 +184,7 @@ void TileOracle::Exponentials(int64_t first, int count, double* values) const {
   const PerLane<double> top = top_;
   Vectorized([=] {
     for (int i = 0; i < count * kTileRows; i += kTileRows) {
+#pragma omp simd
       for (int lane = 0; lane < kTileRows; ++lane) values[i + lane] = scores[i + lane] - top[lane];
     }
   });
@@ -223,6 +224,7 @@ void TileOracle::Weights(int64_t first, int count, double* weights) const {
   const PerLane<double> factors = inverse_sum_;
   Vectorized([=] {
     for (int i = 0; i < count * kTileRows; i += kTileRows) {
+#pragma omp simd
       for (int lane = 0; lane < kTileRows; ++lane) weights[i + lane] *= factors[lane];
     }
   });

@@ -85,8 +85,29 @@ WeightTies::ClassSums WeightTies::EmptySums() const {
 void WeightTies::Add(size_t first, std::span<const float> sizes, ClassSums& sums) const {
   for (int classing = 0; classing < kClassings; ++classing) {
     const uint16_t* places = classes_[classing].data() + first;
-    for (size_t i = 0; i < sizes.size(); ++i) sums[classing][places[i]] += sizes[i];
+    float* own = sums[classing].data();
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizes.size(); ++i) own[places[i]] += sizes[i];
   }
+}
+
+void WeightTies::TimesClassWeights(int64_t first, int count, const double* weights,
+                                   float* products) const {
+  const int size = count * kTileRows;
+  std::fill_n(products, size, 0.0F);
+  for (int classing = 0; classing < kClassings; ++classing) {
+    const uint16_t* places = classes_[classing].data() + first * kTileRows;
+    const float* totals = class_weights_[classing].data();
+#pragma GCC unroll 8
+    for (int i = 0; i < size; ++i) products[i] = Larger(totals[places[i]], products[i]);
+  }
+  Vectorized([=] {
+#pragma omp simd
+    for (int i = 0; i < size; ++i) {
+      const double product = weights[i] * products[i];
+      products[i] = static_cast<float>(product >= kNegligibleWeight ? product : 0);
+    }
+  });
 }
 
 PerLane<double> WeightTies::Spread(const ClassSums& sums) {

@@ -54,14 +54,8 @@ class WeightTies {
  public:
   WeightTies(const TileOracle& oracle, const Format& weights);
 
-  // The total weight of the heaviest class of the key at [position][lane].
-  float ClassWeight(size_t index) const {
-    float heaviest = 0;
-    for (int classing = 0; classing < kClassings; ++classing) {
-      heaviest = std::max(heaviest, class_weights_[classing][classes_[classing][index]]);
-    }
-    return heaviest;
-  }
+  // For `count` positions, each key's weight times the total weight of its heaviest class.
+  void TimesClassWeights(int64_t first, int count, const double* weights, float* products) const;
 
   // The root of the sum over classes of (the sum of `sizes` in the class)^2, by whichever classing
   // gives most.

@@ -82,10 +82,7 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
     if (ties == nullptr) return;
 
     alignas(64) float tied[kBlockElements];
-    for (int i = 0; i < count * kTileRows; ++i) {
-      const double product = keys.weights[i] * ties->ClassWeight(first * kTileRows + i);
-      tied[i] = static_cast<float>(product >= kNegligibleWeight ? product : 0);
-    }
+    ties->TimesClassWeights(first, count, keys.weights, tied);
     Square(magnitudes);
     MultiplyAdd({kTileRows, count, width, 1, stride}, tied, magnitudes.data(), sums.squares.data());
   });
