@@ -59,11 +59,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_options(lastbit PRIVATE -static-libstdc++ -static-libgcc)
 endif()
 
-if(SKBUILD)
-  install(TARGETS lastbit RUNTIME DESTINATION lastbit/_bin COMPONENT command)
-else()
-  install(TARGETS lastbit)
-endif()
+include(cmake/Package.cmake)
 
 add_subdirectory(kernels)
 

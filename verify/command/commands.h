@@ -1,6 +1,7 @@
 // The subcommands. Each returns the exit status, and throws InputError for bad usage.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,9 +17,6 @@ struct LiveOptions {
   KernelOptions flags;
   SuiteSize suite = SuiteSize::kQuick;
   uint64_t seed = 0;
-  std::vector<std::string> only;
-  std::string shard;
-  bool list = false;
   std::string failures = "lastbit-failures";
 };
 
@@ -26,9 +24,26 @@ struct VerifyOptions {
   std::vector<std::string> cases;  // Files or folders.
   std::string profile;
   Tier tier = Tier::kTight;
-  std::string json;
+  std::vector<std::string> only;
+  std::string shard;
+  bool list = false;
+  std::string known_failures;
+  std::string json;  // This and the next three are where to write reports.
+  std::string junit;
+  std::string markdown;
+  std::string html;
   int threads = 1;
   LiveOptions live;
+};
+
+struct DiffOptions {
+  std::string old_side;  // A JSON report, a case file or a folder of cases.
+  std::string new_side;
+  std::string profile;
+  std::optional<Tier> tier;
+  bool allow_missing = false;
+  std::string json;
+  int threads = 1;
 };
 
 struct EmulateOptions {
@@ -67,6 +82,7 @@ struct MetadataOptions {
 int RunIdentify(const IdentifyOptions& options);
 int RunCheckMetadata(const MetadataOptions& options);
 int RunVerify(const VerifyOptions& options);
+int RunDiff(const DiffOptions& options);
 int RunEmulate(const EmulateOptions& options);
 int RunInspect(const std::vector<std::string>& cases, const std::string& profile);
 // Lists the built-in profiles, or prints the one named.

@@ -76,18 +76,41 @@ void AddLive(CLI::App* command, LiveOptions& live) {
   for (CLI::Option* option : {
            AddChoice(command, "--suite", live.suite, "How thorough to be (default: quick)"),
            command->add_option("--seed", live.seed, "Of the suite's inputs (default: 0)"),
-           command->add_option("--only", live.only, "An id, a prefix or a glob; may be repeated")
-               ->type_name("ID")
-               ->allow_extra_args(false),
-           command->add_option("--shard", live.shard, "Run one of N equal shares")
-               ->type_name("I/N"),
-           command->add_flag("--list", live.list, "Print the ids, and run nothing"),
            command
                ->add_option("--failures", live.failures,
                             "Where to save them (default: lastbit-failures)")
                ->type_name("FOLDER"),
        }) {
     option->needs(kernel)->group("Suite");
+  }
+}
+
+CLI::Option* AddFile(CLI::App* command, const std::string& flag, std::string& path,
+                     const std::string& help) {
+  return command->add_option(flag, path, help)->type_name("FILE");
+}
+
+void AddGate(CLI::App* command, VerifyOptions& options) {
+  for (CLI::Option* option : {
+           command
+               ->add_option("--only", options.only, "A name, a prefix or a glob; may be repeated")
+               ->type_name("ID")
+               ->allow_extra_args(false),
+           command->add_option("--shard", options.shard, "Run one of N equal shares")
+               ->type_name("I/N"),
+           command->add_flag("--list", options.list, "Print the cases' names, and run nothing"),
+           AddFile(command, "--known-failures", options.known_failures,
+                   "Cases that must fail, each with its reason"),
+       }) {
+    option->group("Cases");
+  }
+  for (CLI::Option* option : {
+           AddFile(command, "--json", options.json, "For programs, and for `lastbit diff`"),
+           AddFile(command, "--junit", options.junit, "JUnit XML, for CI systems"),
+           AddFile(command, "--markdown", options.markdown, "A summary for a pull request"),
+           AddFile(command, "--html", options.html, "One page with pictures"),
+       }) {
+    option->group("Reports");
   }
 }
 
@@ -98,10 +121,31 @@ void AddVerify(const Grammar& grammar) {
   command->add_option("CASE", options->cases, "Case files, or folders of them");
   AddProfile(command, options->profile);
   AddChoice(command, "--tier", options->tier, "How strictly to judge (default: tight)");
-  command->add_option("--json", options->json, "Write a report for programs")->type_name("FILE");
   AddThreads(command, options->threads);
+  AddGate(command, *options);
   AddLive(command, options->live);
   command->callback([grammar, options] { grammar.status = RunVerify(*options); });
+}
+
+void AddDiff(const Grammar& grammar) {
+  auto options = std::make_shared<DiffOptions>();
+  CLI::App* command =
+      grammar.app.add_subcommand("diff", "Tell whether a change made any case worse");
+  command->add_option("OLD", options->old_side, "A JSON report, a case file or a folder of cases")
+      ->required();
+  command->add_option("NEW", options->new_side, "The same, after the change")->required();
+  AddProfile(command, options->profile);
+  const auto set_tier = [options](const std::string& word) {
+    options->tier = Parse<Tier>("--tier", word);
+  };
+  command->add_option_function<std::string>("--tier", set_tier, "For case files (default: tight)")
+      ->type_name(Join(AllNames<Tier>(), "|"));
+  command->add_flag("--allow-missing", options->allow_missing,
+                    "Accept cases that NEW lacks, skips, or has with other inputs");
+  AddFile(command, "--json", options->json, "Write a report for programs");
+  AddThreads(command, options->threads);
+  command->footer("Exit status: 1 if a case got worse; else 2 if any cannot be compared; else 0.");
+  command->callback([grammar, options] { grammar.status = RunDiff(*options); });
 }
 
 void AddEmulate(const Grammar& grammar) {
@@ -139,7 +183,7 @@ void AddCheckMetadata(const Grammar& grammar) {
   command->add_option("BATCH", options->input, "A JSON file or a case file")->required();
   command->add_option("-o,--output", options->output, "Write every derived field")
       ->type_name("FILE");
-  command->add_option("--json", options->json, "Write a report for programs")->type_name("FILE");
+  AddFile(command, "--json", options->json, "Write a report for programs");
   command->callback([grammar, options] { grammar.status = RunCheckMetadata(*options); });
 }
 
@@ -191,6 +235,7 @@ int Run(int argc, char** argv) {
   int status = ExitStatus(Verdict::kError);
   const Grammar grammar{app, status};
   AddVerify(grammar);
+  AddDiff(grammar);
   AddEmulate(grammar);
   AddIdentify(grammar);
   AddCheckMetadata(grammar);

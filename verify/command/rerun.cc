@@ -41,7 +41,9 @@ std::string Start(const VerifyOptions& options) {
 
 std::string RerunFiles(const VerifyOptions& options, std::span<const std::string> files) {
   std::string command = Start(options);
-  for (const std::string& file : files) command += ' ' + Quoted(file);
+  for (const std::string& file : files) {
+    command += ' ' + Quoted(file.starts_with('-') ? "./" + file : file);
+  }
   return command + KernelFlags(options);
 }
 

@@ -1,4 +1,4 @@
-// The one-line commands that repeat a live failure.
+// The one-line commands that repeat one case.
 #pragma once
 
 #include <span>

@@ -9,12 +9,45 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+constexpr int kSchema = 1;
+// Of the digests and the figures of accuracy. Those of another version cannot be compared.
+constexpr int kFingerprintVersion = 1;
+constexpr int kDeepestNesting = 64;
+
+double Finite(double value) { return std::isfinite(value) ? value : DBL_MAX; }
+
+// In ASCII, so that no control character of any encoding is left to reach a terminal.
+std::string Dump(const Json& json) {
+  return json.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
+Json FigureJson(const Figure& figure) {
+  Json json;
+  json["mean"] = Finite(figure.mean);
+  json["standard_error"] = Finite(figure.standard_error);
+  json["leeway"] = Finite(figure.leeway);
+  return json;
+}
+
+Json FingerprintJson(const Fingerprint& print) {
+  Json json;
+  json["version"] = kFingerprintVersion;
+  json["inputs"] = print.inputs;
+  json["outputs"] = print.outputs;
+  if (print.accuracy) {
+    json["rows"] = print.accuracy->rows;
+    json["noise"] = FigureJson(print.accuracy->noise);
+    json["gain"] = FigureJson(print.accuracy->gain);
+  }
+  return json;
+}
+
 Json CaseJson(const CaseResult& result) {
   Json entry;
   entry["name"] = result.name;
   entry["verdict"] = Name(result.verdict);
   entry["tier"] = Name(result.tier);
-  entry["worst_ratio"] = std::isfinite(result.worst_ratio) ? result.worst_ratio : DBL_MAX;
+  entry["worst_ratio"] = Finite(result.worst_ratio);
   entry["differing"] = result.differing;
   entry["compared"] = result.compared;
   entry["diagnosis"] = result.diagnosis;
@@ -22,24 +55,136 @@ Json CaseJson(const CaseResult& result) {
   entry["profile"] = result.profile;
   if (!result.path.empty()) entry["path"] = result.path;
   if (!result.dequantization.empty()) entry["dequantization"] = result.dequantization;
+  if (!result.known_failure.empty()) entry["known_failure"] = result.known_failure;
   entry["message"] = result.summary;
   entry["details"] = Json::array();
   for (const Detail& detail : result.details) {
     entry["details"].push_back(Text("{}: {}", detail.label, detail.text));
   }
   entry["notes"] = result.notes;
+  if (!result.fingerprint.outputs.empty()) {
+    entry["fingerprint"] = FingerprintJson(result.fingerprint);
+  }
   return entry;
+}
+
+// Null if `object` lacks the key, or holds null.
+const Json* Find(const Json& object, const char* key) {
+  const auto found = object.find(key);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+std::string WordAt(const Json& object, const char* key) {
+  const Json* value = Find(object, key);
+  if (value != nullptr && !value->is_string()) Refuse("'{}' must be a string", key);
+  return value == nullptr ? "" : value->get<std::string>();
+}
+
+double NumberAt(const Json& object, const char* key) {
+  const Json* value = Find(object, key);
+  if (value == nullptr || !value->is_number()) Refuse("'{}' must be a number", key);
+  return value->get<double>();
+}
+
+Figure FigureAt(const Json& object, const char* key) {
+  const Json* figure = Find(object, key);
+  if (figure == nullptr) Refuse("'{}' is missing", key);
+  return {NumberAt(*figure, "mean"), NumberAt(*figure, "standard_error"),
+          NumberAt(*figure, "leeway")};
+}
+
+Fingerprint ReadFingerprint(const Json* json) {
+  if (json == nullptr || NumberAt(*json, "version") != kFingerprintVersion) return {};
+  Fingerprint print = {WordAt(*json, "inputs"), WordAt(*json, "outputs"), {}};
+  if (Find(*json, "rows") != nullptr) {
+    print.accuracy = {static_cast<int64_t>(std::clamp(NumberAt(*json, "rows"), 0.0, 1e9)),
+                      FigureAt(*json, "noise"), FigureAt(*json, "gain")};
+  }
+  return print;
+}
+
+CaseResult ReadCase(const Json& entry) {
+  if (Find(entry, "name") == nullptr) Refuse("it has no 'name'");
+  CaseResult result;
+  result.name = WordAt(entry, "name");
+  result.verdict = Parse<Verdict>("verdict", WordAt(entry, "verdict"));
+  if (Find(entry, "tier") != nullptr) result.tier = Parse<Tier>("tier", WordAt(entry, "tier"));
+  if (result.verdict == Verdict::kPass || Find(entry, "worst_ratio") != nullptr) {
+    result.worst_ratio = NumberAt(entry, "worst_ratio");
+  }
+  result.profile = WordAt(entry, "profile");
+  result.path = WordAt(entry, "path");
+  result.summary = WordAt(entry, "message");
+  if (const Json* diagnosis = Find(entry, "diagnosis")) {
+    for (const Json& fault : *diagnosis) {
+      if (fault.is_string()) result.diagnosis.push_back(fault.get<std::string>());
+    }
+  }
+  result.fingerprint = ReadFingerprint(Find(entry, "fingerprint"));
+  return result;
+}
+
+Json ParseJson(std::string_view text) {
+  const auto limit_depth = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > kDeepestNesting) Refuse("it nests deeper than {} levels", kDeepestNesting);
+    return true;
+  };
+  try {
+    return Json::parse(text, limit_depth);
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    Refuse("it is not valid JSON:{}", message.substr(message.find(']') + 1, 200));
+  }
 }
 
 }  // namespace
 
-std::string JsonReport(std::span<const CaseResult> results) {
+std::string JsonReport(const RunRecord& run) {
   Json report;
-  report["schema"] = 1;
-  report["verdict"] = Name(RunVerdict(results));
+  report["schema"] = kSchema;
+  report["verdict"] = Name(run.Outcome());
+  if (!run.stopped.empty()) report["error"] = run.stopped;
+  if (!run.warnings.empty()) report["warnings"] = run.warnings;
   report["cases"] = Json::array();
-  for (const CaseResult& result : results) report["cases"].push_back(CaseJson(result));
-  return report.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  for (const CaseResult& result : run.results) report["cases"].push_back(CaseJson(result));
+  return Dump(report);
+}
+
+RunRecord ParseJsonReport(std::string_view text) {
+  const Json report = ParseJson(text);
+  const Json* cases = Find(report, "cases");
+  if (Find(report, "schema") == nullptr || cases == nullptr || !cases->is_array()) {
+    Refuse("it is not a report of `lastbit verify --json`, which has 'schema' and 'cases'");
+  }
+  if (const double schema = NumberAt(report, "schema"); schema != kSchema) {
+    Refuse("it has schema {}, but this lastbit reads schema {}", schema, kSchema);
+  }
+  RunRecord run;
+  run.stopped = WordAt(report, "error");
+  for (const Json& entry : *cases) {
+    try {
+      run.results.push_back(ReadCase(entry));
+    } catch (const InputError& error) {
+      Refuse("case {}: {}", run.results.size() + 1, error.what());
+    }
+  }
+  return run;
+}
+
+std::string JsonDiffReport(std::span<const CaseChange> changes, Verdict verdict,
+                           const std::string& stopped) {
+  Json report;
+  report["schema"] = kSchema;
+  report["verdict"] = Name(verdict);
+  if (!stopped.empty()) report["error"] = stopped;
+  report["changes"] = Json::array();
+  for (const CaseChange& one : changes) {
+    Json& entry = report["changes"].emplace_back();
+    entry["name"] = one.name;
+    entry["change"] = Name(one.change);
+    entry["message"] = one.message;
+  }
+  return Dump(report);
 }
 
 }  // namespace lastbit

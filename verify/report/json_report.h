@@ -1,13 +1,21 @@
+// The reports of docs/command.md and docs/ci.md, schema 1.
 #pragma once
 
 #include <span>
 #include <string>
 
-#include "verify/result.h"
+#include "verify/gate/diff.h"
+#include "verify/report/run_record.h"
 
 namespace lastbit {
 
-// The report of docs/command.md, schema 1.
-std::string JsonReport(std::span<const CaseResult> results);
+std::string JsonReport(const RunRecord& run);
+
+// What `diff` needs of a report. Keys that were added after the first release may be absent.
+RunRecord ParseJsonReport(std::string_view text);
+
+// `stopped` is the error that kept the comparison from being whole, if any.
+std::string JsonDiffReport(std::span<const CaseChange> changes, Verdict verdict,
+                           const std::string& stopped);
 
 }  // namespace lastbit

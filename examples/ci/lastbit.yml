@@ -1,0 +1,100 @@
+# Verifies a kernel on every pull request, and compares it with the base branch's.
+#
+# 1. Copy this file to .github/workflows/ in your kernel's repository.
+# 2. Set KERNEL and FLAGS below, and `runs-on` to a runner that has your GPU.
+# 3. Set the repository variable LASTBIT_SOURCE to what `pip install` should be given for lastbit:
+#    a git URL pinned to a commit, or a wheel.
+#
+# A pull request's code runs on the runner, so require approval for those from forks.
+name: lastbit
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: lastbit-${{ github.ref }}
+  cancel-in-progress: true
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  KERNEL: tests/lastbit_kernel.py:attention
+  FLAGS: --suite quick
+  KNOWN_FAILURES: tests/known-failures.toml # Used if it exists.
+
+jobs:
+  verify:
+    runs-on: [self-hosted, linux]
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1, 2]
+    env:
+      SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: new
+          persist-credentials: false
+
+      - name: Install lastbit
+        env:
+          LASTBIT_SOURCE: ${{ vars.LASTBIT_SOURCE }}
+        run: |
+          # The system's packages stay visible, since PyTorch is usually among them.
+          python3 -m venv --system-site-packages "$RUNNER_TEMP/lastbit"
+          "$RUNNER_TEMP/lastbit/bin/pip" install "${LASTBIT_SOURCE:?set this repository variable}"
+          echo "$RUNNER_TEMP/lastbit/bin" >> "$GITHUB_PATH"
+
+      - name: Verify
+        working-directory: new
+        run: |
+          # Build or install your kernel here, if it needs that.
+          reports=$RUNNER_TEMP/reports
+          mkdir -p "$reports"
+          read -ra flags <<< "$FLAGS"
+          if [[ -e $KNOWN_FAILURES ]]; then flags+=(--known-failures "$KNOWN_FAILURES"); fi
+          status=0
+          lastbit verify --kernel "$KERNEL" "${flags[@]}" --shard "$SHARD" \
+            --json "$reports/new.json" --junit "$reports/junit.xml" --html "$reports/report.html" \
+            --markdown "$reports/summary.md" --failures "$reports/failures" || status=$?
+          cat "$reports/summary.md" >> "$GITHUB_STEP_SUMMARY"
+          exit "$status"
+
+      - if: github.event_name == 'pull_request'
+        uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: old
+          persist-credentials: false
+
+      - name: Compare with the base branch
+        # A base that lacks this workflow has nothing to compare with. The label accepts a loss.
+        if: >-
+          github.event_name == 'pull_request' &&
+          hashFiles('old/.github/workflows/lastbit.yml') != '' &&
+          !contains(github.event.pull_request.labels.*.name, 'accuracy-change')
+        working-directory: old
+        run: |
+          # Build or install the base branch's kernel here, likewise.
+          reports=$RUNNER_TEMP/reports
+          read -ra flags <<< "$FLAGS"
+          # The base may fail. If it cannot run at all, its report says so, and diff fails.
+          lastbit verify --kernel "$KERNEL" "${flags[@]}" --shard "$SHARD" \
+            --json "$reports/old.json" --failures "$RUNNER_TEMP/old-failures" > /dev/null || true
+          # A kernel that gains or loses a feature gets other cases, and so other shards.
+          lastbit diff "$reports/old.json" "$reports/new.json" --allow-missing
+
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: lastbit-shard-${{ matrix.shard }}
+          path: ${{ runner.temp }}/reports

@@ -1,0 +1,96 @@
+#include "verify/report/markdown_report.h"
+
+#include "verify/report/markup.h"
+#include "verify/report/standing.h"
+#include "verify/report/text_report.h"
+
+namespace lastbit {
+namespace {
+
+// A comment holds 65536 characters. The rest is left for whatever the summary is pasted into.
+constexpr size_t kLargestSummary = 60000;
+constexpr size_t kMostRows = 20;
+constexpr size_t kMostInFull = 5;
+constexpr size_t kMostGroups = 8;
+constexpr size_t kLongestCell = 200;
+constexpr size_t kLongestCase = 3000;
+
+std::string Code(std::string_view text) { return MarkdownCode(Clipped(text, kLongestCell)); }
+
+std::string FindingsTable(const Cases& findings) {
+  if (findings.empty()) return "";
+  std::string table =
+      "| Case | Verdict | Error / allowance | Likeliest cause |\n|---|---|--:|---|\n";
+  for (const CaseResult* result : std::span(findings).first(std::min(findings.size(), kMostRows))) {
+    const std::string cause = result->PassesUnexpectedly() ? "Remove it from the known failures."
+                              : result->diagnosis.empty()  ? Code(result->summary)
+                                                           : Code(result->diagnosis.front());
+    table += Text("| {} | {} | {} | {} |\n", Code(result->name), Name(StandingOf(*result)),
+                  result->verdict == Verdict::kError ? "" : RatioText(result->worst_ratio), cause);
+  }
+  if (findings.size() > kMostRows) table += Text("\nAnd {} more.\n", findings.size() - kMostRows);
+  return table;
+}
+
+// <pre> starts a block of its own, since only that kind of block runs on past an empty line.
+std::string InFull(const CaseResult& result) {
+  return Text("<details><summary><code>{}</code></summary>\n\n<pre>{}</pre>\n\n</details>\n",
+              Markup(OneLine(Clipped(result.name, kLongestCell))),
+              Markup(Clipped(CaseText(result), kLongestCase)));
+}
+
+std::string GroupList(std::string_view heading, std::span<const CaseGroup> groups) {
+  if (groups.empty()) return "";
+  std::string list = Text("**{}**\n\n", heading);
+  for (const auto& [text, cases] : groups.first(std::min(groups.size(), kMostGroups))) {
+    list += Text("- {}{}: {}\n", Code(cases[0]->name),
+                 cases.size() > 1 ? Text(" and {} more", cases.size() - 1) : "", Code(text));
+  }
+  if (groups.size() > kMostGroups) {
+    list += Text("- {}\n", Count(std::ssize(groups) - kMostGroups, "other reason"));
+  }
+  return list;
+}
+
+std::vector<std::string> Blocks(const RunRecord& run) {
+  const auto those = [&](Standing standing) { return CasesThatAre(standing, run.results); };
+  std::vector<std::string> blocks = {Text("## lastbit: {}\n", Name(run.Outcome())),
+                                     Text("{}: {}", Code(run.subject), RunText(run.results))};
+  if (!run.stopped.empty()) {
+    blocks.push_back(Text("**The run stopped early:** {}\n", Code(run.stopped)));
+  }
+  Cases findings;
+  for (const Standing standing : {Standing::kFail, Standing::kUnexpectedPass, Standing::kError}) {
+    for (const CaseResult* result : those(standing)) findings.push_back(result);
+  }
+  blocks.push_back(FindingsTable(findings));
+  for (size_t i = 0; i < std::min(findings.size(), kMostInFull); ++i) {
+    blocks.push_back(InFull(*findings[i]));
+  }
+  if (const Cases passes = those(Standing::kPass); !passes.empty() && passes[0]->worst_ratio > 0) {
+    blocks.push_back(Text("The closest pass used {} of its allowance: {}\n",
+                          RatioText(passes[0]->worst_ratio), Code(passes[0]->name)));
+  }
+  blocks.push_back(
+      GroupList("Known failures", Grouped(those(Standing::kKnownFailure), KnownReasonOf)));
+  blocks.push_back(
+      GroupList("Inconclusive", GroupedByWording(those(Standing::kInconclusive), SummaryOf)));
+  blocks.push_back(GroupList("Skipped", Grouped(those(Standing::kSkipped), SummaryOf)));
+  for (const std::string& warning : run.warnings)
+    blocks.push_back(Text("Warning: {}\n", Code(warning)));
+  return blocks;
+}
+
+}  // namespace
+
+std::string MarkdownReport(const RunRecord& run) {
+  constexpr std::string_view kCut = "The rest is left out, to fit a comment.\n";
+  std::string summary;
+  for (const std::string& block : Blocks(run)) {
+    if (summary.size() + block.size() + kCut.size() >= kLargestSummary) return summary.append(kCut);
+    if (!block.empty()) summary += block + '\n';
+  }
+  return summary;
+}
+
+}  // namespace lastbit
