@@ -1,0 +1,41 @@
+#include "verify/command/emulation.h"
+
+#include "verify/faults/catalogue.h"
+#include "verify/op.h"
+
+namespace lastbit {
+namespace {
+
+Case WithFault(const Case& source, const Profile& profile, const std::string& fault,
+               const Execution& execution, std::vector<std::string>& notes) {
+  const FaultModel& model = FaultModelOf(source.OpName());
+  const PlantedFault planted = FindFault(fault, source.OpName());
+  const Emulation emulation = model.Emulate(source, {}, profile, planted, execution);
+  notes = emulation.notes;
+  const Case correct = model.Emulate(source, {}, profile, {}, execution).completed;
+  if (ChangedTensors(emulation.completed, correct).empty()) {
+    notes.push_back(Text("The fault leaves this case unchanged. What exposes it: {}",
+                         planted.fault->exposed_by));
+  }
+  for (const Breach breach : emulation.breaches) {
+    notes.push_back(BreachText(breach) + " A case file cannot show that.");
+  }
+  return emulation.completed;
+}
+
+}  // namespace
+
+Case Emulated(const Case& source, const Profile& profile, const std::string& fault,
+              const Execution& execution, std::vector<std::string>& notes) {
+  Case emulated = fault.empty() ? OpNamed(source.OpName()).Emulate(source, profile, execution)
+                                : WithFault(source, profile, fault, execution, notes);
+  // The outputs no longer come from the recorded kernel and device, and must not claim to.
+  emulated.metadata["source"] = Text("lastbit emulate, profile {}", profile.name);
+  if (!fault.empty()) emulated.metadata["source"] += Text(", fault {}", fault);
+  emulated.metadata.erase("device");
+  emulated.metadata.erase("profile");
+  if (profile.built_in) emulated.metadata["profile"] = profile.name;
+  return emulated;
+}
+
+}  // namespace lastbit
