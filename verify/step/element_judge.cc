@@ -8,14 +8,26 @@ namespace {
 // The budgets' own arithmetic: fp64 sums of up to 2^20 terms.
 constexpr double kEvaluation = 1 + 0x1p-32;
 
+thread_local const ExpectationListener* current_listener = nullptr;
+
 }  // namespace
 
+ExpectationListener::ExpectationListener(OnJudge on_judge, OnElement on_element)
+    : on_judge_(std::move(on_judge)), on_element_(std::move(on_element)) {
+  current_listener = this;
+}
+
+ExpectationListener::~ExpectationListener() { current_listener = nullptr; }
+
 ElementJudge::ElementJudge(int64_t tokens, int heads)
-    : heads_(heads), rows_(tokens * std::max(heads, 1)) {}
+    : listener_(current_listener), heads_(heads), rows_(tokens * std::max(heads, 1)) {
+  if (listener_ != nullptr) listener_->on_judge_(tokens, heads);
+}
 
 void ElementJudge::Compare(const Output& output, int64_t row, int64_t column, double kernel,
                            Ball expected) {
   if (std::isnan(expected.radius)) expected.radius = INFINITY;  // An unbounded term times zero.
+  if (listener_ != nullptr) listener_->on_element_(output, row, column, expected);
   Row& state = rows_[row];
   ++state.compared;
   if (!output.column.empty()) {

@@ -17,6 +17,24 @@ struct Output {
   bool per_head = true;     // False if a token's heads share it.
 };
 
+// While it lives, it is told what every judge that this thread makes expects. `on_element` is
+// called from the judge's threads.
+class ExpectationListener {
+ public:
+  using OnJudge = std::function<void(int64_t tokens, int heads)>;
+  using OnElement = std::function<void(const Output&, int64_t row, int64_t column, Ball expected)>;
+
+  ExpectationListener(OnJudge on_judge, OnElement on_element);
+  ExpectationListener(const ExpectationListener&) = delete;
+  ExpectationListener& operator=(const ExpectationListener&) = delete;
+  ~ExpectationListener();
+
+ private:
+  friend class ElementJudge;
+  OnJudge on_judge_;
+  OnElement on_element_;
+};
+
 // Threads may judge different rows at once.
 class ElementJudge {
  public:
@@ -63,6 +81,7 @@ class ElementJudge {
   std::string RowText(int64_t row, bool per_head) const;
   std::vector<Detail> Details(int64_t row) const;
 
+  const ExpectationListener* listener_;
   int heads_;
   std::vector<Row> rows_;
   std::optional<std::string> whole_;
