@@ -61,6 +61,7 @@ endif()
 
 include(cmake/Package.cmake)
 
+include(cmake/PythonExtension.cmake)
 add_subdirectory(kernels)
 
 if(LASTBIT_TESTS)

@@ -1,13 +1,89 @@
 """lastbit tells whether a GPU attention kernel is right, and if not, what is wrong."""
 
-from importlib import metadata as _metadata
+import typing as _typing
 
-from lastbit._batch import Finding, build_metadata, check_metadata
-from lastbit._verify import Result, verify
+# Names are imported on first use. The command and every pytest run import this package, and neither
+# should wait for NumPy.
+if _typing.TYPE_CHECKING:
+    from lastbit._batch import Finding, build_metadata, check_metadata
+    from lastbit._case import Case, load_case
+    from lastbit._emulate import emulate
+    from lastbit._identify import Identification, identify
+    from lastbit._numbers import Quantized, quantize, round_to
+    from lastbit._profile import Profile
+    from lastbit._recorder import Recorder
+    from lastbit._reference import Budget, Reference, budget, reference
+    from lastbit._result import Result, VerificationError
+    from lastbit._suite import suite_test
+    from lastbit._verify import assert_attention, verify
 
-try:
-    __version__ = _metadata.version("lastbit")
-except _metadata.PackageNotFoundError:  # Imported from a checkout.
-    __version__ = "0+unknown"
+    __version__: str
 
-__all__ = ["Finding", "Result", "__version__", "build_metadata", "check_metadata", "verify"]
+__all__ = [
+    "Budget",
+    "Case",
+    "Finding",
+    "Identification",
+    "Profile",
+    "Quantized",
+    "Recorder",
+    "Reference",
+    "Result",
+    "VerificationError",
+    "__version__",
+    "assert_attention",
+    "budget",
+    "build_metadata",
+    "check_metadata",
+    "emulate",
+    "identify",
+    "load_case",
+    "quantize",
+    "reference",
+    "round_to",
+    "suite_test",
+    "verify",
+]
+
+_MODULES = {
+    "_batch": ("Finding", "build_metadata", "check_metadata"),
+    "_case": ("Case", "load_case"),
+    "_emulate": ("emulate",),
+    "_identify": ("Identification", "identify"),
+    "_numbers": ("Quantized", "quantize", "round_to"),
+    "_profile": ("Profile",),
+    "_recorder": ("Recorder",),
+    "_reference": ("Budget", "Reference", "budget", "reference"),
+    "_result": ("Result", "VerificationError"),
+    "_suite": ("suite_test",),
+    "_verify": ("assert_attention", "verify"),
+}
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("lastbit")
+    except metadata.PackageNotFoundError:  # Imported from a checkout.
+        return "0+unknown"
+
+
+def _import(name: str) -> object:
+    from importlib import import_module
+
+    if name == "__version__":
+        return _version()
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"lastbit.{module}"), name)
+            return value
+    raise AttributeError(f"module 'lastbit' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not _typing.TYPE_CHECKING:  # A type checker should still catch a misspelt name.
+    __getattr__ = _import

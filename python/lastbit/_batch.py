@@ -1,12 +1,10 @@
 """Checks and builds what a serving engine derives from lengths and a block table."""
 
 import json
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from lastbit._calls import run
+from lastbit._extension import core
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +28,12 @@ def check_metadata(**fields: object) -> list[Finding]:
     Values are integers, lists, or arrays and tensors on any device. Raises ValueError for an
     unknown name, a malformed batch, or a call that leaves nothing to check.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        return _check(Path(folder), fields)
+    report, _ = _check(fields)
+    if not report["findings"] and not report["checked"]:
+        raise ValueError(
+            "the batch is sound, but has no derived field to check; build_metadata builds them"
+        )
+    return [Finding(**finding) for finding in report["findings"]]
 
 
 def build_metadata(**batch: object) -> dict[str, Any]:
@@ -39,11 +41,10 @@ def build_metadata(**batch: object) -> dict[str, Any]:
 
     Raises ValueError if the batch contradicts itself.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "built.json")
-        if findings := _check(Path(folder), batch, f"--output={built}"):
-            raise ValueError("\n".join(map(str, findings)))
-        return dict(json.loads(built.read_bytes()))
+    report, built = _check(batch)
+    if report["findings"]:
+        raise ValueError("\n".join(finding["message"] for finding in report["findings"]))
+    return dict(json.loads(built))
 
 
 def _plain(value: Any) -> Any:
@@ -52,11 +53,6 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _check(folder: Path, fields: dict[str, object], *flags: str) -> list[Finding]:
-    batch, report = folder / "batch.json", folder / "report.json"
-    batch.write_text(json.dumps(fields, default=_plain))
-    run("check-metadata", str(batch), f"--json={report}", *flags)
-    result = json.loads(report.read_bytes())
-    if result["verdict"] == "error":
-        raise ValueError(result["message"])
-    return [Finding(**finding) for finding in result["findings"]]
+def _check(fields: dict[str, object]) -> tuple[dict[str, Any], str]:
+    report, built = core.check_batch(json.dumps(fields, default=_plain))
+    return json.loads(report), built

@@ -9,11 +9,12 @@ from typing import NoReturn
 
 def executable() -> str:
     """The command that was installed with this package; in a checkout, the one that was built."""
-    package = Path(__file__).resolve().parent
-    installed = package / "_bin" / "lastbit"
-    if installed.exists():
-        return str(installed)
-    return os.environ.get("LASTBIT", str(package.parents[1] / "build" / "lastbit"))
+    for folder in sys.modules["lastbit"].__path__:  # An editable install has two.
+        installed = Path(folder, "_bin", "lastbit")
+        if installed.exists():
+            return str(installed.absolute())
+    checkout = Path(__file__).resolve().parents[2]
+    return os.environ.get("LASTBIT", str(checkout / "build" / "lastbit"))
 
 
 def environment() -> dict[str, str]:

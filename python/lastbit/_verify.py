@@ -1,61 +1,74 @@
-"""Judges a case file."""
+"""Judges a call's outputs."""
 
-import json
-import os
-import tempfile
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from lastbit._calls import run
+from lastbit._arrays import TensorLike
+from lastbit._case import Case, CaseLike, as_case, changed, engine_case
+from lastbit._extension import core
+from lastbit._keywords import thread_count, word
+from lastbit._profile import ProfileLike, engine_profile
+from lastbit._result import Result, Tier, VerificationError, result_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """The verdict on one case. It is true only if the case passed."""
-
-    name: str
-    verdict: Literal["pass", "fail", "skipped", "inconclusive"]
-    tier: str
-    worst_ratio: float
-    diagnosis: tuple[str, ...]
-    message: str
-    report: str = field(repr=False)
-
-    def __bool__(self) -> bool:
-        return self.verdict == "pass"
+def _judge(case: Case, profile: Any, tier: Tier, threads: int | None) -> Result:
+    fields = core.verify(engine_case(case), profile, word("tier", tier), thread_count(threads))
+    return result_of(fields)
 
 
 def verify(
-    case: str | os.PathLike[str],
+    case: CaseLike | None = None,
     *,
-    profile: str | os.PathLike[str] | None = None,
-    tier: Literal["bound", "tight", "exact"] = "tight",
+    profile: ProfileLike | None = None,
+    tier: Tier = "tight",
     threads: int | None = None,
+    **fields: TensorLike,
 ) -> Result:
-    """Judges the outputs in a case file of any op. Raises ValueError if it cannot be judged."""
-    if os.path.isdir(case):
-        raise ValueError(f"{os.fspath(case)} is a folder, but verify takes one case file")
-    flags = [f"--tier={tier}"]
-    if profile is not None:
-        flags.append(f"--profile={os.fspath(profile)}")
-    if threads is not None:
-        flags.append(f"--threads={threads}")
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.json")
-        process = run("verify", os.path.abspath(case), f"--json={report}", *flags)
-        cases = json.loads(report.read_bytes())["cases"] if report.exists() else []
-    if not cases:
-        raise ValueError(process.stderr.strip())
-    entry = cases[0]
-    if entry["verdict"] == "error":
-        raise ValueError(f"{os.fspath(case)}: {entry['message']}")
-    return Result(
-        name=entry["name"],
-        verdict=entry["verdict"],
-        tier=entry["tier"],
-        worst_ratio=entry["worst_ratio"],
-        diagnosis=tuple(entry["diagnosis"]),
-        message=entry["message"],
-        report=process.stdout,
-    )
+    """Judges the outputs of any op, and diagnoses a failure.
+
+    The call is a Case, a case file, or `fields`; with both, the fields replace the case's. Raises
+    ValueError if it cannot be judged.
+    """
+    chosen = engine_profile(profile)
+    return _judge(as_case(case, fields, chosen), chosen, tier, threads)
+
+
+def assert_attention(
+    out: TensorLike,
+    *,
+    q: TensorLike = None,
+    kv_cache: TensorLike = None,
+    block_table: TensorLike = None,
+    seq_lens: TensorLike = None,
+    sm_scale: float | TensorLike = None,
+    causal: bool | None = None,
+    lse: TensorLike = None,
+    profile: ProfileLike | None = None,
+    tier: Tier = "tight",
+    threads: int | None = None,
+    **fields: TensorLike,
+) -> Result:
+    """Raises AssertionError with the whole report unless an attention kernel's output passes.
+
+    `out` is the output, or (out, lse), in the type that the kernel wrote. The other keywords are
+    any tensors and metadata of the ops `mla_attention` and `attention`. An inconclusive case does
+    not pass. Bad input is a ValueError or a TypeError.
+    """
+    __tracebackhide__ = True
+    if isinstance(out, tuple):
+        if len(out) != 2 or lse is not None:
+            raise TypeError("a tuple must be (out, lse), and then lse cannot be a keyword too")
+        out, lse = out
+    if out is None:
+        raise TypeError("out is None: pass the kernel's output, or the buffer that it filled")
+    named = {"q": q, "kv_cache": kv_cache, "block_table": block_table, "seq_lens": seq_lens}
+    named |= {"sm_scale": sm_scale, "causal": causal, "out": out, "lse": lse}
+    if fields.get("op") not in (None, "mla_attention", "attention"):
+        raise ValueError(f"the op {fields['op']!r} is not attention: use lastbit.verify")
+    chosen = engine_profile(profile)
+    case = changed(None, {"name": "attention", **named, **fields}, chosen)
+    result = _judge(case, chosen, tier, threads)
+    if result:
+        return result
+    error = VerificationError(result.report)
+    error.result, error.case, error._profile = result, case, profile
+    raise error

@@ -1,0 +1,287 @@
+// lastbit._core: the engine as the package's private modules see it.
+// pybind11 is slow to compile, so no other source file includes it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "emulator/attention/pages_in_use.h"
+#include "emulator/case/case_file.h"
+#include "emulator/case/quantize_tensor.h"
+#include "python/extension/interruptible.h"
+#include "verify/case_names.h"
+#include "verify/command/emulation.h"
+#include "verify/command/identification.h"
+#include "verify/command/inputs.h"
+#include "verify/command/kernel_session.h"
+#include "verify/faults/diagnosis.h"
+#include "verify/metadata/batch_json.h"
+#include "verify/op.h"
+#include "verify/profile/built_in.h"
+#include "verify/reference/reference.h"
+#include "verify/report/html_report.h"
+#include "verify/report/standing.h"
+#include "verify/report/text_report.h"
+
+static_assert(PYBIND11_VERSION_MAJOR >= 3, "older releases are silently wrong with NumPy 2");
+
+namespace lastbit {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+using Chosen = std::optional<Profile>;
+using Threads = std::optional<int>;
+using Word = std::optional<std::string>;
+
+// Text from a file or a kernel need not be UTF-8.
+py::str Decoded(std::string_view text) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+py::tuple Decoded(const std::vector<std::string>& texts) {
+  py::list decoded;
+  for (const std::string& text : texts) decoded.append(Decoded(text));
+  return decoded;
+}
+
+Execution On(Threads threads) { return {threads.value_or(AvailableThreads())}; }
+
+Tensor Borrowed(const std::string& dtype, Shape shape, Shape strides, uintptr_t address,
+                const py::object& owner) {
+  const auto release = [](PyObject* object) {
+    const py::gil_scoped_acquire held;
+    Py_DECREF(object);
+  };
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto* data = reinterpret_cast<const std::byte*>(address);
+  return {Parse<DType>("dtype", dtype), std::move(shape), std::move(strides), data,
+          std::shared_ptr<PyObject>(owner.inc_ref().ptr(), release)};
+}
+
+Tensor Adopted(const Shape& shape, std::vector<double> values) {
+  const auto owner = std::make_shared<std::vector<double>>(std::move(values));
+  return {DType::kF64, shape, ContiguousStrides(shape),
+          reinterpret_cast<const std::byte*>(owner->data()), owner};
+}
+
+py::dict FieldsOf(const CaseResult& result) {
+  const Shape shape = {std::ssize(result.row_ratios) / result.row_width, result.row_width};
+  return py::dict("name"_a = Decoded(result.name), "verdict"_a = Name(result.verdict),
+                  "tier"_a = Name(result.tier), "profile"_a = Decoded(result.profile),
+                  "worst_ratio"_a = result.worst_ratio, "blind_share"_a = result.blind_share,
+                  "differing"_a = result.differing, "compared"_a = result.compared,
+                  "dequantization"_a = result.dequantization,
+                  "diagnosis"_a = Decoded(result.diagnosis), "message"_a = Decoded(result.summary),
+                  "report"_a = Decoded(CaseText(result)), "html"_a = Decoded(HtmlFragment(result)),
+                  "row_ratios"_a = TensorOfValues(kFp32, shape, result.row_ratios));
+}
+
+py::dict FieldsOf(Expected expected) {
+  const Shape& shape = expected.shape;
+  const bool has_allowance = expected.allowance.size() == expected.reference.size();
+  py::dict fields("reference"_a = Adopted(shape, std::move(expected.reference)));
+  if (has_allowance) fields["allowance"] = Adopted(shape, std::move(expected.allowance));
+  py::dict terms;
+  for (auto& [name, values] : expected.terms)
+    terms[name.c_str()] = Adopted(shape, std::move(values));
+  fields["terms"] = terms;
+  return fields;
+}
+
+void BindCases(py::module_& module) {
+  py::class_<Tensor>(module, "Tensor", py::module_local())
+      .def(py::init(&Borrowed))
+      .def("layout", [](const Tensor& tensor) {
+        return py::make_tuple(Name(tensor.dtype), tensor.shape, tensor.strides,
+                              reinterpret_cast<uintptr_t>(tensor.data));
+      });
+  py::class_<Case>(module, "Case", py::module_local())
+      .def(py::init<std::string, decltype(Case::metadata), decltype(Case::tensors)>())
+      .def("parts", [](const Case& source) {
+        return py::make_tuple(Decoded(source.name), source.metadata, source.tensors);
+      });
+  py::class_<Profile>(module, "Profile", py::module_local())
+      .def(py::init(&LoadProfile))
+      .def(py::init(&ParseProfile));
+
+  module.def("op_names", &OpNames);
+  module.def("profile_names", [] {
+    std::vector<std::string_view> names;
+    for (const BuiltInProfile& entry : BuiltInProfiles()) names.push_back(entry.name);
+    return names;
+  });
+  module.def("case_names", [](const std::string& op) {
+    const CaseNames names = CaseNamesOf(op);
+    return py::make_tuple(names.tensors, names.metadata, names.outputs);
+  });
+  module.def("unknown_name", [](const std::string& what, const std::string& name,
+                                const std::vector<std::string>& known) {
+    return Decoded(UnknownName(what, name, known));
+  });
+  module.def("case_paths", [](const std::string& path) {
+    py::list paths;
+    for (const std::string& found : CasePaths({path})) paths.append(py::bytes(found));
+    return paths;
+  });
+  module.def("load", [](const std::string& path) { return LoadCase(path); });
+  module.def("save", [](const Case& source, const std::string& path) {
+    Interruptibly([&] { SaveCase(source, path); });
+  });
+  module.def("write_text",
+             [](const std::string& path, const std::string& text) { WriteFile(path, text); });
+  module.def("paged_tensor_names", &PagedTensorNames);
+  module.def("strides_of", [](Case source) {
+    RecordStrides(source);
+    return source.metadata;
+  });
+  module.def("pages_in_use", [](const Case& source, const Chosen& chosen) {
+    const PagesInUse found = Interruptibly(
+        [&] { return FindPagesInUse(source, ProfileFor(source, chosen).contract.conventions); });
+    return py::make_tuple(found.rest, found.kept);
+  });
+}
+
+py::dict Verify(const Case& source, const Chosen& chosen, const std::string& tier,
+                Threads threads) {
+  return FieldsOf(Interruptibly([&] {
+    const Profile profile = ProfileFor(source, chosen);
+    CaseResult result = VerifyCase(source, profile, Parse<Tier>("tier", tier), On(threads));
+    DiagnoseCase(source, profile, On(threads), result);
+    return result;
+  }));
+}
+
+py::tuple Emulate(const Case& source, const Chosen& chosen, const std::string& fault,
+                  Threads threads) {
+  std::vector<std::string> notes;
+  const Case emulated = Interruptibly(
+      [&] { return Emulated(source, ProfileFor(source, chosen), fault, On(threads), notes); });
+  return py::make_tuple(emulated, Decoded(notes));
+}
+
+py::tuple ExpectOf(const Case& source, const Chosen& chosen, const Word& tier, const Word& form,
+                   Threads threads) {
+  ExpectationSettings settings;
+  if (tier) settings.tier = Parse<Tier>("tier", *tier);
+  if (form) settings.form = Parse<Dequantization>("dequantization", *form);
+  Expectations found = Interruptibly(
+      [&] { return Expect(source, ProfileFor(source, chosen), settings, On(threads)); });
+  const py::object lse = found.lse ? py::object(FieldsOf(std::move(*found.lse))) : py::none();
+  return py::make_tuple(FieldsOf(std::move(found.out)), lse,
+                        found.form ? Word(Name(*found.form)) : Word());
+}
+
+KernelOptions KernelFlags(const py::dict& flags) {
+  KernelOptions options;
+  const auto read = [&]<typename Value>(const char* name, Value& value) {
+    if (flags.contains(name)) value = flags[name].cast<Value>();
+  };
+  read("dtypes", options.dtypes);
+  read("heads", options.heads);
+  read("page_sizes", options.page_sizes);
+  read("device", options.device);
+  read("python", options.python);
+  read("timeout", options.timeout);
+  read("command", options.command);
+  if (flags.contains("lse_base")) {
+    options.lse_base = Parse<LseBase>("lse_base", flags["lse_base"].cast<std::string>());
+  }
+  return options;
+}
+
+py::dict IdentifyFrom(const std::vector<Case>& cases, const std::string& kernel,
+                      const py::dict& flags, const Chosen& chosen, bool from_scratch, double effort,
+                      Threads threads) {
+  IdentifyOptions options;
+  options.kernel = kernel;
+  options.flags = KernelFlags(flags);
+  options.from_scratch = from_scratch;
+  options.effort = effort;
+  const Identified identified =
+      Interruptibly([&] { return Identify(cases, options, chosen, On(threads)); });
+  return py::dict("exact"_a = identified.found.IsExact(),
+                  "unsettled"_a = Decoded(identified.found.unsettled),
+                  "report"_a = Decoded(identified.report), "toml"_a = Decoded(identified.profile));
+}
+
+py::tuple CheckBatch(const std::string& json) {
+  const MetadataReport report = Interruptibly([&] { return CheckMetadata(ParseBatch(json)); });
+  const Verdict verdict = report.findings.empty() ? Verdict::kPass : Verdict::kFail;
+  return py::make_tuple(MetadataJson(report, verdict, report.Summary()), FieldsJson(report.built));
+}
+
+void BindNumbers(py::module_& module) {
+  module.def("round_to", [](const Tensor& source, const std::string& format,
+                            const std::string& rounding, bool saturate) {
+    return Interruptibly([&] {
+      return RoundTensor(source, format == "e4m3" ? kE4m3 : FormatNamed(format),
+                         Parse<Rounding>("rounding", rounding),
+                         saturate ? Overflow::kSaturate : Overflow::kNonFinite);
+    });
+  });
+  module.def("quantize", [](const Tensor& source, const std::string& format,
+                            std::optional<int64_t> group, const Word& scale_rule) {
+    const QuantizedTensor result =
+        Interruptibly([&] { return QuantizeAs(source, format, group, scale_rule); });
+    return py::make_tuple(result.values, result.scale, result.dequantized);
+  });
+}
+
+std::unique_ptr<KernelSession> OpenSession(const std::string& kernel, const py::dict& flags,
+                                           const py::dict& run, Threads threads) {
+  VerifyOptions options;
+  options.profile = run["profile"].cast<std::string>();
+  options.tier = Parse<Tier>("tier", run["tier"].cast<std::string>());
+  options.threads = On(threads).threads;
+  options.live.kernel = kernel;
+  options.live.flags = KernelFlags(flags);
+  options.live.suite = Parse<SuiteSize>("suite", run["suite"].cast<std::string>());
+  options.live.seed = run["seed"].cast<uint64_t>();
+  options.only = run["only"].cast<std::vector<std::string>>();
+  options.live.failures = run["failures"].cast<std::string>();
+  options.known_failures = run["known_failures"].cast<std::string>();
+  return Interruptibly([&] {
+    const std::string& path = options.known_failures;
+    return std::make_unique<KernelSession>(
+        options, KernelSession::Saving::kEvery,
+        path.empty() ? KnownFailures() : KnownFailures(ReadTextFile(path), path));
+  });
+}
+
+void BindSessions(py::module_& module) {
+  py::class_<KernelSession>(module, "KernelSession", py::module_local())
+      .def(py::init(&OpenSession))
+      .def("ids", &KernelSession::Ids)
+      .def("warnings", [](const KernelSession& session) { return Decoded(session.Warnings()); })
+      .def("run", [](KernelSession& session, size_t trial, Threads threads) {
+        const CaseResult result = Interruptibly([&] { return session.Run(trial, On(threads)); });
+        return py::make_tuple(Name(StandingOf(result)), Decoded(result.summary),
+                              Decoded(CaseText(result)), Decoded(result.known_failure));
+      });
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+void Translate(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    py::set_error(PyExc_ValueError, Decoded(Printable(error.what())));
+  }
+}
+
+}  // namespace
+}  // namespace lastbit
+
+PYBIND11_MODULE(_core, module) {
+  using namespace lastbit;
+  pybind11::register_local_exception_translator(&Translate);
+  BindCases(module);
+  BindNumbers(module);
+  BindSessions(module);
+  module.def("verify", &Verify);
+  module.def("emulate", &Emulate);
+  module.def("expect", &ExpectOf);
+  module.def("identify", &IdentifyFrom);
+  module.def("check_batch", &CheckBatch);
+}

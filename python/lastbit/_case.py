@@ -1,0 +1,129 @@
+"""One kernel call with its results."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from lastbit import _keywords, _pages
+from lastbit._arrays import Array, TensorLike, from_engine, to_engine, to_torch
+from lastbit._extension import core
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class Case:
+    """Tensors and metadata, under the names of a case file.
+
+    `op` defaults to "attention" if `k` and `v` are given, and else to "mla_attention". A field that
+    is None is left out, and an unknown one is a TypeError. Tensors in host memory are not copied,
+    so the case sees later writes to them.
+    """
+
+    _name: str
+    _tensors: dict[str, Array]
+    _metadata: dict[str, str]
+
+    def __init__(self, *, op: str | None = None, name: str = "case", **fields: TensorLike) -> None:
+        vars(self).update(vars(changed(None, {"op": op, "name": name, **fields})))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def op(self) -> str:
+        return self._metadata.get("op", _keywords.DEFAULT_OP)
+
+    @property
+    def tensors(self) -> Mapping[str, Array]:
+        """NumPy arrays, with ml_dtypes' types for bf16 and fp8. Those of a file are read-only."""
+        return MappingProxyType(self._tensors)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return MappingProxyType(self._metadata)
+
+    def __getitem__(self, tensor: str) -> Array:
+        return self._tensors[tensor]
+
+    def __contains__(self, tensor: object) -> bool:
+        return tensor in self._tensors
+
+    __iter__ = None  # Or Python would try the indices 0, 1, 2.
+
+    def __repr__(self) -> str:
+        tensors = (f"{name}={a.dtype}{list(a.shape)}" for name, a in self._tensors.items())
+        metadata = (f"{key}={value!r}" for key, value in self._metadata.items())
+        return f"<Case {self._name}: {', '.join([*tensors, *metadata])}>"
+
+    def replace(self, **fields: TensorLike) -> Case:
+        """A case with these fields changed or added, and without those that are None."""
+        return changed(self, fields)
+
+    def to_torch(self, device: object = "cpu") -> dict[str, Any]:
+        """Copies of the tensors, for PyTorch."""
+        return {name: to_torch(array.copy(), device) for name, array in self._tensors.items()}
+
+    def save(self, path: FilePath) -> None:
+        """Writes a case file, whole or not at all."""
+        core.save(engine_case(self), os.fsencode(path))
+
+
+CaseLike: TypeAlias = Case | FilePath
+
+
+def assemble(name: str, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Case:
+    case = Case.__new__(Case)
+    case._name, case._tensors, case._metadata = name, dict(tensors), dict(metadata)
+    return case
+
+
+def engine_case(case: Case) -> Any:
+    tensors = {name: to_engine(array) for name, array in case.tensors.items()}
+    return core.Case(case.name, dict(case.metadata), tensors)
+
+
+def python_case(engine: Any) -> Case:
+    name, metadata, parts = engine.parts()
+    tensors = {key: from_engine(part, writable=False) for key, part in parts.items()}
+    return assemble(name, tensors, metadata)
+
+
+def load_case(path: FilePath) -> Case:
+    """Maps a case file into memory. Raises ValueError if it cannot be read."""
+    if os.path.isdir(path):
+        raise ValueError(f"{os.fspath(path)} is a folder, but one case file is needed")
+    try:
+        return python_case(core.load(os.fsencode(path)))
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def changed(base: Case | None, fields: Mapping[str, object], profile: Any = None) -> Case:
+    """`fields` may also hold `op` and `name`. `profile` is the engine's, if one was chosen."""
+    fields = dict(fields)
+    tensors: dict[str, TensorLike] = dict(base.tensors) if base else {}
+    metadata = dict(base.metadata) if base else {}
+    given = [key for key, value in fields.items() if value is not None]
+    op = fields.pop("op", None) or (base.op if base else _keywords.op_of(given))
+    metadata["op"] = _keywords.word("op", op)
+    name = _keywords.word("name", fields.pop("name", None) or (base.name if base else "case"))
+    _keywords.apply(fields, tensors, metadata)
+    return assemble(name, *_pages.on_host(tensors, metadata, profile))
+
+
+def as_case(case: CaseLike | None, fields: Mapping[str, object], profile: Any) -> Case:
+    """What the functions' first argument and their keywords say together."""
+    if case is None and not fields:
+        raise TypeError("give a Case, the path of a case file, or a case's fields as keywords")
+    if isinstance(case, str | os.PathLike):
+        case = load_case(case)
+    elif case is not None and not isinstance(case, Case):
+        raise TypeError(
+            f"the first argument must be a Case or a path, not a {type(case).__name__}: "
+            "give tensors by name, as in out=..., q=..."
+        )
+    return case if case is not None and not fields else changed(case, fields, profile)

@@ -1,0 +1,63 @@
+"""How a live kernel is named to the engine, which runs it in a process of its own."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import TypeAlias
+
+from lastbit._command import executable
+
+Kernel: TypeAlias = Callable[..., object] | str | os.PathLike[str]
+
+
+def spec_from(module: ModuleType, name: str) -> str:
+    """By file if it can be, so that a rerun command works from anywhere."""
+    file = getattr(module, "__file__", None)
+    by_file = file is not None and file.endswith(".py") and not module.__package__
+    return f"{file if by_file else module.__name__}:{name}"
+
+
+def own_spec(kernel: Callable[..., object]) -> str | None:
+    """None unless another process can import `kernel` under its own name."""
+    module = sys.modules.get(getattr(kernel, "__module__", None) or "")
+    name = getattr(kernel, "__qualname__", "")
+    if module is None or getattr(module, name, None) is not kernel:
+        return None
+    return spec_from(module, name) if hasattr(module, "__file__") else None
+
+
+def _listed(values: int | str | Iterable[object] | None) -> str | None:
+    if values is None:
+        return None
+    if isinstance(values, int | str):
+        return str(values)
+    if not (text := ",".join(map(str, values))):
+        raise ValueError("an empty list of dtypes, heads or page sizes leaves nothing to test")
+    return text
+
+
+def kernel_flags(
+    device: str | None = None,
+    dtypes: str | Iterable[str] | None = None,
+    heads: int | str | Iterable[int] | None = None,
+    page_sizes: int | str | Iterable[int] | None = None,
+    lse_base: int | str | None = None,
+    timeout: float | None = None,
+    python: str | os.PathLike[str] | None = None,
+) -> dict[str, object]:
+    if device not in (None, "cpu", "cuda"):
+        raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds")
+    flags = {
+        "device": device,
+        "dtypes": _listed(dtypes),
+        "heads": _listed(heads),
+        "page_sizes": _listed(page_sizes),
+        "lse_base": None if lse_base is None else str(lse_base),
+        "timeout": timeout,
+        "python": os.fspath(python or sys.executable),
+        "command": executable(),
+    }
+    return {name: value for name, value in flags.items() if value is not None}

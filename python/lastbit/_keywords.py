@@ -1,0 +1,146 @@
+"""Sorts keywords into a case's tensors and metadata, and refuses any that would be ignored."""
+
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from lastbit._arrays import TensorLike, is_torch, to_array
+from lastbit._extension import core
+
+DEFAULT_OP = "mla_attention"
+
+# What libraries call the same things, where spelling would not lead to our name.
+_SYNONYMS = {
+    "attn_sink": "sinks",
+    "blocked_k": "kv_cache",
+    "cache_seqlens": "seq_lens",
+    "cu_seqlens_k": "kv_indptr",
+    "cu_seqlens_q": "qo_indptr",
+    "head_dim_v": "v_head_dim",
+    "indices": "topk_indices",
+    "key": "k",
+    "kv_lens": "seq_lens",
+    "kv_lora_rank": "v_head_dim",
+    "output": "out",
+    "page_table": "block_table",
+    "query": "q",
+    "scale": "sm_scale",
+    "softmax_lse": "lse",
+    "softmax_scale": "sm_scale",
+    "value": "v",
+}
+_OWN_KEYWORDS = ("op", "name", "tier", "threads")
+
+
+class Names(NamedTuple):
+    tensors: list[str]
+    metadata: list[str]
+    outputs: list[str]
+
+
+@functools.cache
+def names_of(op: str) -> Names:
+    return Names(*core.case_names(op))
+
+
+def op_of(given: Collection[str]) -> str:
+    """The attention op that the names speak for. Any other op must be named."""
+    paged = "kv_cache" in given or "ckv_cache" in given
+    return "attention" if not paged and ("k" in given or "v" in given) else DEFAULT_OP
+
+
+def _refusal(keyword: str, op: str) -> str:
+    known = [*names_of(op).tensors, *names_of(op).metadata, *_OWN_KEYWORDS]
+    if keyword in ("atol", "rtol"):
+        return f"there is no '{keyword}': allowances follow from the profile and the tier"
+    if _SYNONYMS.get(keyword) in known:
+        return f"unknown keyword '{keyword}'; did you mean '{_SYNONYMS[keyword]}'?"
+    text: str = core.unknown_name("keyword", keyword, known)
+    owners = [
+        other for other in core.op_names() if any(keyword in part for part in names_of(other))
+    ]
+    if owners:
+        text += f". The op is '{op}', but '{keyword}' belongs to op=" + " or ".join(
+            map(repr, owners)
+        )
+    return text
+
+
+def require_known(keywords: Iterable[str], op: str) -> None:
+    names = names_of(op)
+    for keyword in keywords:
+        if keyword not in names.tensors and keyword not in names.metadata:
+            raise TypeError(_refusal(keyword, op))
+
+
+def _word(name: str, value: TensorLike) -> str:
+    if isinstance(value, str):
+        return value
+    if name.endswith("_strides") and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if is_torch(value) or isinstance(value, np.ndarray | np.generic):
+        if (array := to_array(name, value)).size != 1:
+            raise TypeError(f"'{name}' must be one value, but has shape {list(array.shape)}")
+        value = array.item()
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"'{name}' must be a number, a bool or a string, not {value!r:.60}")
+    if name == "lse_base":
+        return "e" if value == math.e else f"{value:g}"
+    return str(value) if isinstance(value, numbers.Integral) else repr(float(value))
+
+
+def _tensor(name: str, value: TensorLike) -> TensorLike:
+    """A kernel gets Python's numbers in fp32, even where they were written as integers."""
+    if not isinstance(value, int | float | list | tuple):
+        return value
+    array = to_array(name, value)
+    holds_reals = array.dtype.kind == "f" or name.endswith("_scale") or name == "sinks"
+    return np.atleast_1d(array.astype(np.float32) if holds_reals else array)
+
+
+def apply(
+    fields: Mapping[str, object], tensors: dict[str, TensorLike], metadata: dict[str, str]
+) -> None:
+    """Puts each field where it belongs. None takes a field away."""
+    op = metadata.get("op", DEFAULT_OP)
+    names = names_of(op)
+    # None has no effect to be ignored, so a test may pass the same keywords for both attention ops.
+    spare = {*tensors, *metadata}
+    if op.endswith("attention"):
+        spare.update(*names_of("attention"), *names_of(DEFAULT_OP))
+    require_known(
+        (key for key, value in fields.items() if value is not None or key not in spare), op
+    )
+    for name, value in fields.items():
+        if value is None:
+            tensors.pop(name, None)
+            metadata.pop(name, None)
+        elif name in names.tensors:
+            tensors[name] = _tensor(name, value)
+        else:
+            metadata[name] = _word(name, value)
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r:.60}")
+    if not low <= (number := operator.index(value)) <= high:
+        raise ValueError(f"{name} is {number}, but must be from {low} to {high}")
+    return number
+
+
+def thread_count(threads: object) -> int | None:
+    return None if threads is None else whole_number("threads", threads, 1, 4096)
+
+
+def word(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r:.60}")
+    return value

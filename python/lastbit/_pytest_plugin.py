@@ -1,0 +1,170 @@
+"""The pytest plugin. It loads in every run in the user's environment, so it imports nothing of the
+engine until a test does."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from lastbit._suite import Suite
+
+# Each holds a process, and perhaps a context on the GPU.
+_MOST_OPEN_SUITES = 2
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("lastbit")
+    group.addoption(
+        "--lastbit-suite", choices=("quick", "full"), help="overrides each suite_test's suite"
+    )
+    group.addoption("--lastbit-seed", type=int, metavar="N", help="overrides its seed")
+    group.addoption(
+        "--lastbit-failures",
+        default="lastbit-failures",
+        metavar="FOLDER",
+        help="where failing cases are saved (default: lastbit-failures)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "lastbit: a case of lastbit's suite")
+    if not 0 <= (config.getoption("lastbit_seed") or 0) < 2**64:
+        raise pytest.UsageError("--lastbit-seed must be from 0 to 2^64 - 1")
+    config.pluginmanager.register(_Suites(config), "lastbit-suites")
+
+
+def _failure_path(config: pytest.Config, node_id: str) -> Path:
+    """A name that no other test has, and that a shell needs no quotes for."""
+    from hashlib import sha1
+
+    name = node_id.replace(".py::", ".").replace("::", ".").replace("/", ".")
+    plain = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII).strip("-.")[:150]
+    if plain != name:
+        plain += "-" + sha1(node_id.encode(errors="replace"), usedforsecurity=False).hexdigest()[:6]
+    folder: str = config.getoption("lastbit_failures")
+    return config.invocation_params.dir / folder / plain
+
+
+class _Suites:
+    """Turns each `suite_test` into tests, and runs them."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._open: list[Suite] = []
+        self._verdicts: dict[str, set[object]] = defaultdict(set)  # By the test's name.
+
+    def _use(self, suite: Suite) -> None:
+        self._open = [other for other in self._open if other is not suite] + [suite]
+        while len(self._open) > _MOST_OPEN_SUITES:
+            self._open.pop(0).close()
+
+    def _close(self) -> None:
+        while self._open:
+            self._open.pop().close()
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        settings = getattr(metafunc.function, "lastbit_settings", None)
+        if settings is None:
+            return
+        from lastbit._suite import Suite
+
+        node = metafunc.definition
+        overrides = {
+            "suite": self._config.getoption("lastbit_suite"),
+            "seed": self._config.getoption("lastbit_seed"),
+            "failures": str(_failure_path(self._config, node.nodeid)),
+        }
+        name = f"{metafunc.cls.__qualname__}.{node.name}" if metafunc.cls else node.name
+        given = {key: value for key, value in overrides.items() if value is not None}
+        suite = Suite(settings, metafunc.module, name, given)
+        self._use(suite)
+        # A kernel that cannot be loaded is one failing test. A collection error would stop the
+        # whole run, and could not be skipped by a mark.
+        trials: dict[str, str | ValueError]
+        try:
+            trials = {trial: trial for trial in suite.ids()}
+        except ValueError as error:
+            trials = {"load": error}
+        for sentence in suite.warnings():
+            node.warn(pytest.PytestWarning(sentence))
+        cases = [
+            pytest.param((suite, trial), id=label, marks=pytest.mark.lastbit)
+            for label, trial in (trials or {"load": ValueError("the suite has no case")}).items()
+        ]
+        metafunc.parametrize("lastbit_trial", cases, indirect=True)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not session.items or session.items[0].get_closest_marker("lastbit") is None:
+            self._close()  # Other tests come first, and may need the GPU's memory.
+
+    @pytest.fixture(scope="module")
+    def _lastbit_processes(self) -> Iterator[None]:
+        yield
+        self._close()
+
+    @pytest.fixture
+    def lastbit_trial(
+        self, request: pytest.FixtureRequest, _lastbit_processes: None
+    ) -> Callable[[], None]:
+        """Runs one case of a `lastbit.suite_test`."""
+        suite, trial = request.param
+
+        def run() -> None:
+            __tracebackhide__ = True
+            if isinstance(trial, ValueError):
+                pytest.fail(str(trial), pytrace=False)
+            self._use(suite)
+            standing, message, report, known_reason = suite.run(trial)
+            request.node.user_properties.append(("lastbit_verdict", standing))
+            if standing == "known failure":
+                pytest.xfail(known_reason)
+            if standing in ("skipped", "inconclusive"):
+                pytest.skip(message if standing == "skipped" else f"inconclusive: {message}")
+            if standing != "pass":
+                pytest.fail(report.rstrip(), pytrace=False)
+
+        return run
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        verdict = dict(report.user_properties).get("lastbit_verdict")
+        if verdict is not None:
+            self._verdicts[report.nodeid.rpartition("[")[0]].add(verdict)
+
+    def _unverified(self) -> list[str]:
+        undecided = {"skipped", "inconclusive", "known failure"}
+        return sorted(test for test, verdicts in self._verdicts.items() if verdicts <= undecided)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._close()
+        sees_every_test = not hasattr(self._config, "workerinput")  # Not a worker of pytest-xdist.
+        if sees_every_test and self._unverified() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for test in self._unverified():
+            line = f"FAILED {test}: no case passed, so nothing is verified"
+            terminalreporter.write_line(line, red=True)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, None]:
+    """Saves the case of a failed `assert_attention`."""
+    report = (yield).get_result()
+    results = sys.modules.get("lastbit._result")
+    error = call.excinfo.value if call.excinfo else None
+    if results is None or not isinstance(error, results.VerificationError) or not report.failed:
+        return
+    from lastbit._failures import save_failure
+
+    report.sections.append(
+        ("lastbit", save_failure(error, _failure_path(item.config, item.nodeid)))
+    )

@@ -1,0 +1,69 @@
+"""The verdict on one case."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from lastbit._arrays import Array, from_engine
+from lastbit._case import Case
+from lastbit._profile import ProfileLike
+
+Tier: TypeAlias = Literal["bound", "tight", "exact"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """True only if the case passed. It prints as the report, and shows its plots in Jupyter."""
+
+    name: str
+    verdict: Literal["pass", "fail", "skipped", "inconclusive"]
+    tier: Tier
+    profile: str
+    worst_ratio: float
+    """The largest error over its allowance."""
+    diagnosis: tuple[str, ...]
+    """Fault names, likeliest first."""
+    message: str
+    blind_share: float = field(repr=False)
+    """Of the rows whose reference is not zero, the share in which zeros would pass."""
+    differing: int = field(repr=False)
+    compared: int = field(repr=False)
+    dequantization: str | None = field(repr=False)
+    row_ratios: Array = field(repr=False, compare=False)
+    """The worst ratio of each row, as [tokens, heads]. A row above 1 fails."""
+    report: str = field(repr=False)
+    _html: str = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __str__(self) -> str:
+        return self.report
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def result_of(fields: dict[str, Any]) -> Result:
+    """Raises ValueError for a case that could not be judged."""
+    if fields["verdict"] == "error":
+        notes = fields["report"].partition("\n")[2]
+        raise ValueError(f"{fields['message']}\n{notes}".rstrip())
+    fields["_html"] = fields.pop("html")
+    fields["report"] = fields["report"].rstrip()
+    fields["dequantization"] = fields["dequantization"] or None
+    fields["row_ratios"] = from_engine(fields["row_ratios"], writable=False)
+    return Result(**fields)
+
+
+class VerificationError(AssertionError):
+    """What `assert_attention` raises for any verdict but a pass. Its text is the whole report."""
+
+    result: Result
+    case: Case
+    _profile: ProfileLike | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A case can be gigabytes, so it does not follow an error into another process.
+        return type(self), self.args, {"result": self.result}

@@ -1,0 +1,170 @@
+"""The designed suite as pytest tests. The plugin collects what `suite_test` makes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+from lastbit._extension import core
+from lastbit._kernels import Kernel, kernel_flags, own_spec, spec_from
+from lastbit._keywords import thread_count, whole_number, word
+from lastbit._result import Tier
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    kernel: Kernel
+    flags: Mapping[str, object]
+    profile: str
+    tier: str
+    suite: str
+    seed: int
+    only: list[str]
+    known_failures: str
+    threads: int | None
+
+
+class Outcome(NamedTuple):
+    standing: str  # A verdict, "known failure" or "unexpected pass".
+    message: str
+    report: str
+    known_reason: str
+
+
+def suite_test(
+    kernel: Kernel,
+    *,
+    profile: str | os.PathLike[str] | None = None,
+    tier: Tier = "tight",
+    suite: Literal["quick", "full"] = "quick",
+    seed: int = 0,
+    only: str | Sequence[str] = (),
+    known_failures: str | os.PathLike[str] | None = None,
+    device: Literal["cpu", "cuda"] | None = None,
+    dtypes: str | Iterable[str] | None = None,
+    heads: int | str | Iterable[int] | None = None,
+    page_sizes: int | str | Iterable[int] | None = None,
+    lse_base: Literal["e", "2", 2] | None = None,
+    timeout: float | None = None,
+    python: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> Callable[..., None]:
+    """A pytest test that becomes one test for each case of the suite.
+
+        test_decode = lastbit.suite_test(decode, profile="flashinfer-fa3")
+
+    `kernel` is a function, or anything that `lastbit verify --kernel` takes. The keywords are that
+    command's flags.
+    """
+    if not callable(kernel) and not isinstance(kernel, str | os.PathLike):
+        raise TypeError(f"kernel must be a function, a path or a string, not {kernel!r:.60}")
+    if not isinstance(profile, str | os.PathLike | None):
+        raise TypeError("profile must be a name or a path, so that the rerun command can give it")
+
+    def test(self: object = None, /, *, lastbit_trial: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        lastbit_trial()
+
+    settings = Settings(
+        kernel=kernel,
+        flags=kernel_flags(device, dtypes, heads, page_sizes, lse_base, timeout, python),
+        profile=os.fspath(profile or ""),
+        tier=word("tier", tier),
+        suite=word("suite", suite),
+        seed=whole_number("seed", seed, 0, 2**64 - 1),
+        only=[only] if isinstance(only, str) else [word("only", each) for each in only],
+        known_failures=os.fspath(known_failures or ""),
+        threads=thread_count(threads),
+    )
+    # The kernel's process finds one that has no name of its own, such as a lambda, as `kernel`.
+    vars(test).update(lastbit_settings=settings, kernel=kernel)
+    return test
+
+
+def _near(path: str, test_file: Path) -> str:
+    """A relative path is first looked for beside the test."""
+    beside = test_file.parent / path
+    found = beside if beside.is_file() else Path(path)
+    return os.path.abspath(found) if path and found.is_file() else path
+
+
+def _threads() -> int | None:
+    """pytest-xdist's workers share the processors."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    return max(1, len(os.sched_getaffinity(0)) // workers) if workers > 1 else None
+
+
+class Suite:
+    """One `suite_test`. Its kernel's process starts when it is needed, and serves many tests."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        module: ModuleType,
+        test_name: str,
+        overrides: Mapping[str, object],
+    ) -> None:
+        test_file = Path(module.__file__ or "")
+        if callable(kernel := settings.kernel):
+            self._spec = own_spec(kernel) or spec_from(module, f"{test_name}.kernel")
+        else:
+            place, colon, function = os.fspath(kernel).rpartition(":")
+            is_function = colon and place.endswith(".py")
+            path, rest = (place, colon + function) if is_function else (os.fspath(kernel), "")
+            self._spec = _near(path, test_file) + rest
+        self._settings = settings
+        self._threads = settings.threads or _threads()
+        profile = settings.profile
+        self._run = {
+            "profile": profile if profile in core.profile_names() else _near(profile, test_file),
+            "tier": settings.tier,
+            "suite": settings.suite,
+            "seed": settings.seed,
+            "only": settings.only,
+            "known_failures": _near(settings.known_failures, test_file),
+            **overrides,
+        }
+        self._session: Any = None
+        self._places: dict[str, int] = {}
+
+    def ids(self) -> list[str]:
+        """Raises ValueError if the kernel cannot be loaded."""
+        if self._session is None:
+            with self._kernel_running():
+                flags = dict(self._settings.flags)
+                self._session = core.KernelSession(self._spec, flags, self._run, self._threads)
+            self._places = {trial: place for place, trial in enumerate(self._session.ids())}
+        return list(self._places)
+
+    def warnings(self) -> tuple[str, ...]:
+        return () if self._session is None else tuple(self._session.warnings())
+
+    def run(self, trial: str) -> Outcome:
+        if self._session is None:
+            self.ids()
+        with self._kernel_running():
+            return Outcome(*self._session.run(self._places[trial], self._threads))
+
+    def close(self) -> None:
+        self._session = None
+
+    @contextlib.contextmanager
+    def _kernel_running(self) -> Iterator[None]:
+        """Any call may start a process, which must find the modules that the test file can."""
+        before = os.environ.get("PYTHONPATH")
+        if self._settings.flags["python"] == sys.executable:
+            os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            yield
+        except BaseException:
+            self.close()  # It may have been stopped in the middle of a call.
+            raise
+        finally:
+            os.environ.pop("PYTHONPATH", None)
+            os.environ.update({} if before is None else {"PYTHONPATH": before})
