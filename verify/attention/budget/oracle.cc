@@ -4,50 +4,8 @@
 
 #include "numerics/convert.h"
 #include "support/parallel.h"
-#include "verify/attention/budget/oracle_kernels.h"
 
 namespace lastbit {
-namespace {
-
-// Fills the row of `block` that begins at `start`.
-void ReadRow(const RowSource& source, int64_t row, Dequantization form, const Format& rounded_to,
-             size_t width, size_t start, OperandBlock& block) {
-  const std::span<float> values(&block.magnitudes[start], width);
-  const auto plain_bf16 = [](const RowPart& part) {
-    return part.format == kBf16 && part.width % 16 == 0;
-  };
-  if (row != kNoKey && width % 16 == 0 &&
-      std::all_of(source.parts.begin(), source.parts.end(), plain_bf16)) {
-    size_t done = 0;
-    for (const RowPart& part : source.parts) {
-      const auto piece = values.subspan(done, std::min<size_t>(part.width, width - done));
-      block.largest = std::max(
-          block.largest, WidenBf16(part.rows.Row(row), piece, block.exact.data() + start + done));
-      done += piece.size();
-    }
-    return;
-  }
-  const float* scales = nullptr;
-  if (row == kNoKey) {
-    std::fill(values.begin(), values.end(), 0.0F);
-  } else if (form == Dequantization::kExact && source.IsScaled()) {
-    source.ReadElements(row, values);
-    source.ReadScales(row, {block.scales.data(), width});
-    scales = block.scales.data();
-  } else {
-    source.ReadOperands(row, form, rounded_to, values);
-  }
-  block.largest = std::max(block.largest, Widen(values, scales, &block.exact[start]));
-}
-
-void Reserve(size_t rows, size_t width, OperandBlock& block) {
-  if (block.exact.size() >= rows * width) return;
-  block.exact.resize(rows * width);
-  block.magnitudes.resize(rows * width);
-  block.scales.resize(width);
-}
-
-}  // namespace
 
 // Laid out [dimension][kTileRows].
 struct TileOracle::Queries {
@@ -82,100 +40,79 @@ double TileOracle::Sink(int lane) const {
 TileOracle::Queries TileOracle::ReadQueries() {
   const size_t width = problem_.qk_width;
   Queries queries{Array<double>(width * kTileRows), Array<float>(width * kTileRows), {}};
-  OperandBlock row;
-  Reserve(1, width, row);
+  std::vector<float> row(width);
+  std::vector<float> elements(width);
+  std::vector<float> scales(width);
   for (int lane = 0; lane < tile_.size; ++lane) {
-    row.largest = 0;
-    ReadRow(problem_.queries, tile_.rows[lane], Dequantization::kExact, kFp32, width, 0, row);
-    if (std::isinf(row.largest)) {
+    problem_.queries.ReadOperands(tile_.rows[lane], Dequantization::kExact, kFp32, row);
+    const float largest = LargestMagnitude(row);
+    if (std::isinf(largest)) {
       RequireFiniteOperands(problem_, tile_, form_);
       continue;  // Not refused, so the row has no keys and its query does not matter.
     }
-    largest_query_[lane] = row.largest;
+    largest_query_[lane] = largest;
+    problem_.queries.ReadElements(tile_.rows[lane], elements);
+    problem_.queries.ReadScales(tile_.rows[lane], scales);
     for (size_t i = 0; i < width; ++i) {
-      queries.exact[i * kTileRows + lane] = row.exact[i];
-      queries.magnitudes[i * kTileRows + lane] = row.magnitudes[i];
-      nonzero_[lane] += row.exact[i] != 0 ? 1 : 0;
+      const double exact = double{elements[i]} * scales[i];
+      queries.exact[i * kTileRows + lane] = exact;
+      queries.magnitudes[i * kTileRows + lane] = std::fabs(row[i]);
+      nonzero_[lane] += exact != 0 ? 1 : 0;
     }
   }
   ForEachBelow(queries.magnitudes, flush_below_, [&](size_t i) { queries.flushable.push_back(i); });
   return queries;
 }
 
-void TileOracle::ReadBlock(const RowSource& source, int width, int64_t first, int count,
-                           OperandBlock& block) const {
-  const size_t stride = PaddedWidth(width);
-  Reserve(count, stride, block);
-  for (int i = 0; i < count; ++i) {
-    PrefetchAhead(problem_, tile_, source, first + i);
-    ReadRow(source, KeyRow(problem_, tile_, first + i), form_, problem_.query_format, width,
-            i * stride, block);
-  }
-  if (std::isinf(block.largest)) RequireFiniteOperands(problem_, tile_, form_);
-}
-
-void TileOracle::ReadValues(int64_t first, int count, OperandBlock& block) const {
-  ReadBlock(problem_.values, problem_.value_width, first, count, block);
-}
-
-void TileOracle::ReadValues(int64_t first, int count, std::span<float> values) const {
-  const size_t width = problem_.value_width;
-  for (int i = 0; i < count; ++i) {
-    const std::span<float> value =
-        values.subspan(i * static_cast<size_t>(PaddedWidth(problem_.value_width)), width);
-    PrefetchAhead(problem_, tile_, problem_.values, first + i);
-    const int64_t row = KeyRow(problem_, tile_, first + i);
-    if (row == kNoKey) {
-      std::fill(value.begin(), value.end(), 0.0F);
-    } else {
-      problem_.values.ReadOperands(row, form_, problem_.query_format, value);
-    }
-  }
-}
-
 float TileOracle::ScoreChunk(const Queries& queries, int64_t begin, int64_t end) {
-  const int width = problem_.qk_width;
   const double scale = problem_.sm_scale;
   const auto scale_magnitude = static_cast<float>(std::fabs(scale));
-  // Few enough keys to stay in the first-level cache, while the next few are fetched.
-  constexpr int64_t kStep = 8;
-  OperandBlock keys;
-  for (int64_t first = begin; first < end; first += kStep) {
-    const auto count = static_cast<int>(std::min(kStep, end - first));
-    ReadBlock(problem_.keys, width, first, count, keys);
+  OperandReader keys(problem_, tile_, problem_.keys, problem_.qk_width, form_,
+                     OperandReader::Cut::kFewKeys);
+  ForEachBlock(begin, end, [&](int64_t first, int count) {
     double* scores = &scores_[first * kTileRows];
     float* magnitudes = &magnitudes_[first * kTileRows];
-    const LaneProduct shape{kTileRows, width, count, PaddedWidth(width), 1};
-    MultiplyAdd(shape, queries.exact.data(), keys.exact.data(), scores);
-    MultiplyAdd(shape, queries.magnitudes.data(), keys.magnitudes.data(), magnitudes);
-    if (flush_below_ > 0) TallyFlushable(queries, keys, first, count);
-
-    for (int64_t position = first; position < first + count; ++position) {
-      const bool present = KeyRow(problem_, tile_, position) != kNoKey;
-      for (int lane = 0; lane < kTileRows; ++lane, ++scores, ++magnitudes) {
-        const bool seen = present && position < tile_.visible[lane];
-        *scores = seen ? *scores * scale : -INFINITY;
-        *magnitudes = seen ? *magnitudes * scale_magnitude : 0;
+    keys.Read(first, count, [&](const Panel& panel, Decoding& next) {
+      const size_t from = static_cast<size_t>(panel.offset) * kTileRows;
+      const size_t to = static_cast<size_t>(panel.first_key) * kTileRows;
+      const LaneProduct shape{kTileRows, panel.elements, panel.keys, panel.stride, 1};
+      MultiplyAdd(shape, &queries.exact[from], panel.exact, scores + to, next);
+      MultiplyAdd(shape, &queries.magnitudes[from], panel.values, magnitudes + to);
+      if (flush_below_ > 0) TallyFlushable(queries, panel, first + panel.first_key);
+    });
+    Vectorized([&, visible = tile_.visible] {
+      for (int64_t position = first; position < first + count; ++position) {
+        const int64_t place = KeyRow(problem_, tile_, position) != kNoKey ? position : INT64_MAX;
+#pragma omp simd
+        for (int lane = 0; lane < kTileRows; ++lane) {
+          const double score = scores[lane] * scale;
+          const float magnitude = magnitudes[lane] * scale_magnitude;
+          scores[lane] = place < visible[lane] ? score : -INFINITY;
+          magnitudes[lane] = place < visible[lane] ? magnitude : 0;
+        }
+        scores += kTileRows;
+        magnitudes += kTileRows;
       }
-    }
-  }
-  return keys.largest;
+    });
+  });
+  return keys.Largest();
 }
 
-void TileOracle::TallyFlushable(const Queries& queries, const OperandBlock& keys, int64_t first,
-                                int count) {
-  const size_t width = PaddedWidth(problem_.qk_width);
+void TileOracle::TallyFlushable(const Queries& queries, const Panel& keys, int64_t first) {
   const auto scale = static_cast<float>(std::fabs(problem_.sm_scale));
-  const auto tally = [&](size_t key, size_t query_index) {
-    flushable_[(first + key) * kTileRows + query_index % kTileRows] +=
-        scale * queries.magnitudes[query_index] *
-        keys.magnitudes[key * width + query_index / kTileRows];
+  const size_t stride = keys.stride;
+  const size_t start = static_cast<size_t>(keys.offset) * kTileRows;
+  // `index` counts the queries' elements from the panel's first.
+  const auto tally = [&](size_t key, size_t index) {
+    flushable_[(first + key) * kTileRows + index % kTileRows] +=
+        scale * queries.magnitudes[start + index] * keys.values[key * stride + index / kTileRows];
   };
-  ForEachBelow(std::span(keys.magnitudes).first(count * width), flush_below_, [&](size_t i) {
-    for (int lane = 0; lane < kTileRows; ++lane) tally(i / width, i % width * kTileRows + lane);
+  ForEachBelow({keys.values, keys.keys * stride}, flush_below_, [&](size_t i) {
+    for (int lane = 0; lane < kTileRows; ++lane) tally(i / stride, i % stride * kTileRows + lane);
   });
   for (const size_t index : queries.flushable) {
-    for (int key = 0; key < count; ++key) tally(key, index);
+    if (index < start || index >= start + stride * kTileRows) continue;
+    for (int key = 0; key < keys.keys; ++key) tally(key, index - start);
   }
 }
 
@@ -194,9 +131,12 @@ void TileOracle::Exponentials(int64_t first, int count, double* values) const {
 void TileOracle::SumExponentials() {
   PerLane<double> top;
   top.fill(-std::numeric_limits<double>::max());
-  for (size_t i = 0; i < scores_.size(); i += kTileRows) {
-    for (int lane = 0; lane < kTileRows; ++lane) top[lane] = std::max(top[lane], scores_[i + lane]);
-  }
+  Vectorized([&] {
+    for (size_t i = 0; i < scores_.size(); i += kTileRows) {
+#pragma omp simd
+      for (int lane = 0; lane < kTileRows; ++lane) top[lane] = Larger(scores_[i + lane], top[lane]);
+    }
+  });
   top_ = top;
   std::vector<PerLane<double>> chunk_sums(ChunkCount(tile_));
   ForEachChunk(*this, [&](int64_t chunk, int64_t begin, int64_t end) {

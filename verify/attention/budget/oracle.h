@@ -5,31 +5,16 @@
 #include <array>
 #include <functional>
 
-#include "emulator/attention/problem.h"
-#include "support/simd.h"
+#include "verify/attention/budget/operand_reader.h"
 
 namespace lastbit {
 
 template <typename T>
 using PerLane = std::array<T, kTileRows>;
 
-// Keys are decoded this many at a time.
-inline constexpr int kBlockKeys = 64;
-
 // Work is cut into runs of at most this many keys, whatever the thread count. Sums of magnitudes
 // are kept in fp32 only within one.
 inline constexpr int64_t kChunkKeys = 2048;
-
-// Rows of 512 values would all fall into the same sets of the processor's cache.
-inline int PaddedWidth(int width) { return (width + 15) / 32 * 32 + 16; }
-
-// Decoded rows, laid out [key][PaddedWidth]. Padding, and a position with no key, is all zeros.
-struct OperandBlock {
-  Array<double> exact;
-  Array<float> magnitudes;
-  Array<float> scales;  // Scratch.
-  float largest = 0;    // Over every block read so far.
-};
 
 // One position, in every lane.
 struct KeyScores {
@@ -68,19 +53,17 @@ class TileOracle {
 
   // The softmax weights of `count` positions, over the keys alone.
   void Weights(int64_t first, int count, double* weights) const;
-  void ReadValues(int64_t first, int count, OperandBlock& block) const;
-  // The same layout in fp32, which rounds an exactly dequantised value once.
-  void ReadValues(int64_t first, int count, std::span<float> values) const;
+  OperandReader ValueReader(OperandReader::Cut cut) const {
+    return {problem_, tile_, problem_.values, problem_.value_width, form_, cut};
+  }
 
  private:
   struct Queries;
   Queries ReadQueries();
   float ScoreChunk(const Queries& queries, int64_t begin, int64_t end);
-  void TallyFlushable(const Queries& queries, const OperandBlock& keys, int64_t first, int count);
+  void TallyFlushable(const Queries& queries, const Panel& keys, int64_t first);
   void SumExponentials();
   void Exponentials(int64_t first, int count, double* values) const;
-  void ReadBlock(const RowSource& source, int width, int64_t first, int count,
-                 OperandBlock& block) const;
 
   const AttentionProblem& problem_;
   const RowTile& tile_;

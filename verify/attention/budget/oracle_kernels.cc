@@ -16,9 +16,123 @@
 HWY_BEFORE_NAMESPACE();
 namespace lastbit::HWY_NAMESPACE {
 
+constexpr int kDecodeStep = 16;
+using Floats = hn::CappedTag<float, kDecodeStep>;
+using Ints = hn::RebindToSigned<Floats>;
+constexpr int kFloatLanes = hn::MaxLanes(Floats());
+
+// A Decoding's progress, in registers.
+template <size_t kWidth, bool kBf16, bool kExact>
+class Decoder {
+ public:
+  HWY_INLINE explicit Decoder(const Decoding& job)
+      : job_(job), done_(job.done), size_(job.keys * kWidth), largest_(hn::Zero(Ints())) {}
+
+  HWY_INLINE bool IsDone() const { return done_ == size_; }
+
+  HWY_INLINE void Step() {
+    if (HWY_UNLIKELY(IsDone())) return;
+    const size_t key = done_ / kWidth;
+    const size_t from = job_.offset + (kWidth == kDecodeStep ? 0 : done_ % kWidth);
+    if (kBf16) __builtin_prefetch(job_.ahead[key] + from * sizeof(uint16_t), 0, 2);
+    for (int i = 0; i < kDecodeStep; i += kFloatLanes) Convert(key, from + i, done_ + i);
+    done_ += kDecodeStep;
+  }
+
+  HWY_INLINE void Save(Decoding& job) const {
+    job.done = static_cast<int>(done_);
+    // As integers, NaN ranks above infinity.
+    const int32_t bits = hn::GetLane(hn::MaxOfLanes(Ints(), largest_));
+    job.largest = std::max(job.largest,
+                           std::bit_cast<float>(std::min(bits, std::bit_cast<int32_t>(INFINITY))));
+  }
+
+ private:
+  HWY_INLINE hn::Vec<Floats> Load(size_t key, size_t from) const {
+    if (!kBf16) return hn::LoadU(Floats(), reinterpret_cast<const float*>(job_.starts[key]) + from);
+    uint16_t codes[kFloatLanes];
+    std::memcpy(codes, job_.starts[key] + from * sizeof codes[0], sizeof codes);
+    const auto words = hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<uint16_t, Floats>(), codes));
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(words));
+  }
+
+  HWY_INLINE void Convert(size_t key, size_t from, size_t to) {
+    const Floats d;
+    const hn::CappedTag<double, kFloatLanes> wide;
+    const hn::Rebind<float, decltype(wide)> half;
+    auto value = Load(key, from);
+    const float* scales =
+        !kBf16 && job_.scales ? job_.scales + key * job_.scale_stride + from : nullptr;
+    float values[kFloatLanes];
+    hn::StoreU(value, d, values);
+    for (size_t lane = 0; kExact && lane < kFloatLanes; lane += hn::Lanes(wide)) {
+      auto exact = hn::PromoteTo(wide, hn::LoadU(half, values + lane));
+      if (scales) exact = hn::Mul(exact, hn::PromoteTo(wide, hn::LoadU(half, scales + lane)));
+      hn::Store(exact, wide, job_.exact + to + lane);
+    }
+    if (scales) value = hn::Mul(value, hn::LoadU(d, scales));
+    if (kExact) {
+      value = hn::Abs(value);
+      largest_ = hn::Max(largest_, hn::BitCast(Ints(), value));
+    }
+    hn::Store(value, d, job_.values + to);
+  }
+
+  const Decoding job_;
+  size_t done_;
+  size_t size_;
+  hn::Vec<Ints> largest_;
+};
+
+struct Idle {
+  explicit Idle(const Decoding&) {}
+  void Step() {}
+  void Save(Decoding&) const {}
+};
+
+template <class Decoder>
+void DecodeRest(Decoding& job) {
+  Decoder decoder(job);
+  while (!decoder.IsDone()) decoder.Step();
+  decoder.Save(job);
+}
+
+template <size_t kWidth, bool kExact>
+void FinishAs(Decoding& job) {
+  job.is_bf16 ? DecodeRest<Decoder<kWidth, true, kExact>>(job)
+              : DecodeRest<Decoder<kWidth, false, kExact>>(job);
+}
+
+void FinishDecoding(Decoding& job) {
+  if (job.done == job.keys * job.width) return;
+  if (job.width == kNarrowPanel) return FinishAs<kNarrowPanel, true>(job);
+  job.exact ? FinishAs<kWidePanel, true>(job) : FinishAs<kWidePanel, false>(job);
+}
+
+// A LaneProduct whose strides are known to the compiler, which leaves it registers for a Decoder.
+template <int kLanes, ptrdiff_t kColumnStride, ptrdiff_t kDepthStride>
+struct FixedProduct {
+  static constexpr int lanes = kLanes;
+  static constexpr ptrdiff_t column_stride = kColumnStride;
+  static constexpr ptrdiff_t depth_stride = kDepthStride;
+  int depth;
+  int columns;
+
+  static bool Fits(const LaneProduct& shape) {
+    return shape.lanes == lanes && shape.column_stride == column_stride &&
+           shape.depth_stride == depth_stride;
+  }
+};
+
+template <int kLanes>
+using OverElements = FixedProduct<kLanes, kWidePanel, 1>;
+template <int kLanes>
+using OverKeys = FixedProduct<kLanes, 1, kNarrowPanel>;
+
 // kVectors by kColumns sums stay in registers for the whole depth.
-template <int kVectors, int kColumns, typename T>
-HWY_INLINE void MultiplyPatch(const LaneProduct shape, const T* left, const T* right, T* sums) {
+template <int kVectors, int kColumns, class Shape, typename T, class Meanwhile>
+HWY_INLINE void MultiplyPatch(const Shape shape, const T* left, const T* right, T* sums,
+                              Meanwhile& meanwhile) {
   const hn::CappedTag<T, 16> d;
   const ptrdiff_t lanes = shape.lanes;
   constexpr ptrdiff_t kStep = hn::MaxLanes(decltype(d)());
@@ -28,13 +142,21 @@ HWY_INLINE void MultiplyPatch(const LaneProduct shape, const T* left, const T* r
     patch[i / kVectors][i % kVectors] =
         hn::LoadU(d, sums + i / kVectors * lanes + i % kVectors * kStep);
   }
-  for (int k = 0; k < shape.depth; ++k, left += lanes, right += shape.depth_stride) {
+  const auto advance = [&]() __attribute__((always_inline)) HWY_ATTR {
 #pragma GCC unroll 16
     for (int i = 0; i < kColumns * kVectors; ++i) {
       auto& sum = patch[i / kVectors][i % kVectors];
       sum = Fma(d, hn::LoadU(d, left + i % kVectors * kStep),
                 hn::Set(d, right[i / kVectors * shape.column_stride]), sum);
     }
+    left += lanes;
+    right += shape.depth_stride;
+  };
+  if (shape.depth % 2 == 1) advance();
+  for (int pairs = shape.depth / 2; pairs > 0; --pairs) {
+    advance();
+    advance();
+    meanwhile.Step();
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kColumns * kVectors; ++i) {
@@ -43,97 +165,59 @@ HWY_INLINE void MultiplyPatch(const LaneProduct shape, const T* left, const T* r
   }
 }
 
-template <int kVectors, typename T>
-HWY_NOINLINE void MultiplyColumns(const LaneProduct shape, const T* left, const T* right, T* sums) {
-  constexpr int kColumns = HWY_TARGET == HWY_AVX3 ? 8 : 4;
+template <int kVectors, class Shape, class Meanwhile = Idle, typename T>
+HWY_NOINLINE void MultiplyColumns(const Shape shape, const T* left, const T* right, T* sums,
+                                  Decoding& job) {
+  constexpr int kColumns = (HWY_TARGET == HWY_AVX3 ? 16 : 8) / kVectors;
   constexpr int kStep = kVectors * hn::MaxLanes(hn::CappedTag<T, 16>());
+  Meanwhile meanwhile(job);
+  Idle idle(job);
   for (ptrdiff_t column = 0; column < shape.columns;) {
     const bool whole = column + kColumns <= shape.columns;
     const T* from = right + column * shape.column_stride;
     for (int lane = 0; lane < shape.lanes; lane += kStep) {
       T* to = sums + column * shape.lanes + lane;
       if (whole) {
-        MultiplyPatch<kVectors, kColumns>(shape, left + lane, from, to);
+        MultiplyPatch<kVectors, kColumns>(shape, left + lane, from, to, meanwhile);
       } else {
-        MultiplyPatch<kVectors, 1>(shape, left + lane, from, to);
+        MultiplyPatch<kVectors, 1>(shape, left + lane, from, to, idle);
       }
     }
     column += whole ? kColumns : 1;
   }
+  meanwhile.Save(job);
+}
+
+// Says whether the product has this shape, and so was done.
+template <class Shape, class Meanwhile = Idle, typename T>
+bool MultiplyAs(const LaneProduct& shape, const T* left, const T* right, T* sums, Decoding& job) {
+  if (!Shape::Fits(shape) || job.is_bf16 == std::is_same_v<Meanwhile, Idle>) return false;
+  constexpr int kVectors = Shape::lanes > hn::MaxLanes(hn::CappedTag<T, 16>()) ? 2 : 1;
+  MultiplyColumns<kVectors, Shape, Meanwhile>({shape.depth, shape.columns}, left, right, sums, job);
+  return true;
 }
 
 void MultiplyDoubles(const LaneProduct& shape, const double* left, const double* right,
-                     double* sums) {
-  MultiplyColumns<2>(shape, left, right, sums);
+                     double* sums, Decoding& job) {
+  if (MultiplyAs<OverElements<16>, Decoder<kWidePanel, true, true>>(shape, left, right, sums,
+                                                                    job) ||
+      MultiplyAs<OverKeys<16>, Decoder<kNarrowPanel, true, true>>(shape, left, right, sums, job)) {
+    return;
+  }
+  MultiplyColumns<2>(shape, left, right, sums, job);
 }
 
-void MultiplyFloats(const LaneProduct& shape, const float* left, const float* right, float* sums) {
-  if (shape.lanes % (2 * hn::MaxLanes(hn::CappedTag<float, 16>())) == 0) {
-    MultiplyColumns<2>(shape, left, right, sums);
-  } else {
-    MultiplyColumns<1>(shape, left, right, sums);
+void MultiplyFloats(const LaneProduct& shape, const float* left, const float* right, float* sums,
+                    Decoding& job) {
+  if (MultiplyAs<OverElements<32>, Decoder<kWidePanel, true, false>>(shape, left, right, sums,
+                                                                     job) ||
+      MultiplyAs<OverElements<16>>(shape, left, right, sums, job) ||
+      MultiplyAs<OverKeys<16>>(shape, left, right, sums, job)) {
+    return;
   }
-}
-
-// NaN becomes infinity.
-float MagnitudeOf(int32_t bits) {
-  return std::bit_cast<float>(std::min(bits, std::bit_cast<int32_t>(INFINITY)));
-}
-
-// Returns the bits of the magnitudes: as integers, NaN ranks above infinity.
-template <class D>
-HWY_INLINE auto WidenLanes(D d, float* values, const float* scales, size_t i, double* exact) {
-  const hn::Rebind<float, D> narrow;
-  auto value = hn::LoadU(narrow, values + i);
-  auto wide = hn::PromoteTo(d, value);
-  if (scales != nullptr) {
-    const auto scale = hn::LoadU(narrow, scales + i);
-    wide = hn::Mul(wide, hn::PromoteTo(d, scale));
-    value = hn::Mul(value, scale);
-  }
-  hn::StoreU(wide, d, exact + i);
-  hn::StoreU(hn::Abs(value), narrow, values + i);
-  return hn::BitCast(hn::Rebind<int32_t, D>(), hn::Abs(value));
-}
-
-float WidenValues(float* values, const float* scales, size_t count, double* exact) {
-  const hn::ScalableTag<double> d;
-  const hn::Rebind<int32_t, decltype(d)> di;
-  auto largest = hn::Zero(di);
-  size_t i = 0;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-    largest = hn::Max(largest, WidenLanes(d, values, scales, i, exact));
-  }
-  int32_t bits = hn::GetLane(hn::MaxOfLanes(di, largest));
-  for (; i < count; ++i) {
-    bits = std::max(bits,
-                    hn::GetLane(WidenLanes(hn::CappedTag<double, 1>(), values, scales, i, exact)));
-  }
-  return MagnitudeOf(bits);
-}
-
-float WidenCodes(const std::byte* codes, float* magnitudes, size_t count, double* exact) {
-  const hn::CappedTag<float, 16> d;
-  const hn::RebindToSigned<decltype(d)> di;
-  const hn::Rebind<uint16_t, decltype(d)> stored;
-  const hn::CappedTag<double, 8> wide;
-  const hn::Rebind<float, decltype(wide)> half;
-  constexpr size_t kLanes = hn::MaxLanes(decltype(d)());
-  auto largest = hn::Zero(di);
-  for (size_t i = 0; i < count; i += kLanes) {
-    uint16_t aligned[kLanes];
-    std::memcpy(aligned, codes + 2 * i, sizeof aligned);
-    const auto value =
-        hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(di, hn::LoadU(stored, aligned))));
-    float values[kLanes];
-    hn::StoreU(value, d, values);
-    for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(wide)) {
-      hn::StoreU(hn::PromoteTo(wide, hn::LoadU(half, values + lane)), wide, exact + i + lane);
-    }
-    hn::StoreU(hn::Abs(value), d, magnitudes + i);
-    largest = hn::Max(largest, hn::BitCast(di, hn::Abs(value)));
-  }
-  return MagnitudeOf(hn::GetLane(hn::MaxOfLanes(di, largest)));
+  if (shape.lanes % (2 * kFloatLanes) == 0)
+    return MultiplyColumns<2>(shape, left, right, sums, job);
+  MultiplyColumns<1>(shape, left, right, sums, job);
 }
 
 void SquareValues(float* values, size_t count) {
@@ -175,19 +259,25 @@ HWY_AFTER_NAMESPACE();
 namespace lastbit {
 
 void MultiplyAdd(const LaneProduct& shape, const double* left, const double* right, double* sums) {
-  LASTBIT_DISPATCH(MultiplyDoubles)(shape, left, right, sums);
+  Decoding nothing;
+  MultiplyAdd(shape, left, right, sums, nothing);
 }
 
 void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right, float* sums) {
-  LASTBIT_DISPATCH(MultiplyFloats)(shape, left, right, sums);
+  Decoding nothing;
+  MultiplyAdd(shape, left, right, sums, nothing);
 }
 
-float Widen(std::span<float> values, const float* scales, double* exact) {
-  return LASTBIT_DISPATCH(WidenValues)(values.data(), scales, values.size(), exact);
+void Finish(Decoding& decoding) { LASTBIT_DISPATCH(FinishDecoding)(decoding); }
+
+void MultiplyAdd(const LaneProduct& shape, const double* left, const double* right, double* sums,
+                 Decoding& meanwhile) {
+  LASTBIT_DISPATCH(MultiplyDoubles)(shape, left, right, sums, meanwhile);
 }
 
-float WidenBf16(const std::byte* codes, std::span<float> magnitudes, double* exact) {
-  return LASTBIT_DISPATCH(WidenCodes)(codes, magnitudes.data(), magnitudes.size(), exact);
+void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right, float* sums,
+                 Decoding& meanwhile) {
+  LASTBIT_DISPATCH(MultiplyFloats)(shape, left, right, sums, meanwhile);
 }
 
 void Square(std::span<float> values) {

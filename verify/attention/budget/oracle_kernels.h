@@ -19,13 +19,38 @@ struct LaneProduct {
 void MultiplyAdd(const LaneProduct& shape, const double* left, const double* right, double* sums);
 void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right, float* sums);
 
-// exact[i] = values[i] * scales[i], which a double holds exactly, and then values[i] = |exact[i]|.
-// `scales` may be null. Returns the largest magnitude, or infinity if one is not finite.
-float Widen(std::span<float> values, const float* scales, double* exact);
+// Operands are decoded a panel at a time, laid out [key][element]. Two panels and what multiplies
+// them fit the processor's first-level cache. A panel has one of two widths.
+inline constexpr int kPanelSize = 1024;
+inline constexpr int kNarrowPanel = 16;
+inline constexpr int kWidePanel = 64;
 
-// The same in one pass over stored bf16 codes, with no scales. `magnitudes` has a multiple of 16
-// elements.
-float WidenBf16(const std::byte* codes, std::span<float> magnitudes, double* exact);
+// Rows on their way to a panel, each element times its scale. A double
+// holds that product exactly.
+struct Decoding {
+  const std::byte* const* starts = nullptr;  // Of each key's row.
+  const std::byte* const* ahead = nullptr;   // Rows of bf16 to prefetch, one for each key.
+  int keys = 0;
+  int offset = 0;  // Of the first element in a row.
+  int width = kNarrowPanel;
+  bool is_bf16 = false;           // Else the rows are floats.
+  const float* scales = nullptr;  // [key * scale_stride + element], for floats only. May be null.
+  ptrdiff_t scale_stride = 0;
+  double* exact = nullptr;  // May be null. If it is not, `values` gets the magnitudes.
+  float* values = nullptr;
+
+  int done = 0;       // Elements of the panel.
+  float largest = 0;  // Of the magnitudes; infinity if one is not finite.
+};
+
+void Finish(Decoding& decoding);
+
+// The same products. They also advance `meanwhile`, in the units that the FMAs leave idle. It has
+// `exact` for the first, and not for the second.
+void MultiplyAdd(const LaneProduct& shape, const double* left, const double* right, double* sums,
+                 Decoding& meanwhile);
+void MultiplyAdd(const LaneProduct& shape, const float* left, const float* right, float* sums,
+                 Decoding& meanwhile);
 
 void Square(std::span<float> values);
 

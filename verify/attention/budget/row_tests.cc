@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "verify/attention/budget/oracle_kernels.h"
-
 namespace lastbit {
 namespace {
 
@@ -63,21 +61,19 @@ KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int6
     centres[i / kDirections][i % kDirections] =
         static_cast<float>(directions.reference[i / kDirections][i % kDirections]);
   }
-  const int stride = PaddedWidth(width);
   KeywiseSums sums;
   KeyTotals unused;
-  Array<float> values(static_cast<size_t>(kBlockKeys) * stride);
+  OperandReader values = budget.Oracle().ValueReader(OperandReader::Cut::kHalves);
   ForEachBlock(begin, end, [&](int64_t first, int count) {
     KeyBlock keys;
     budget.Keys().Evaluate(first, count, keys, unused);
-    budget.Oracle().ReadValues(first, count, values);
     alignas(64) float projected[2][kBlockKeys * kDirections] = {};
-    const int half = width / 2;
-    MultiplyAdd({kDirections, half, count, stride, 1}, directions.components.data(), values.data(),
-                projected[0]);
-    MultiplyAdd({kDirections, width - half, count, stride, 1},
-                &directions.components[static_cast<size_t>(half) * kDirections], &values[half],
-                projected[1]);
+    values.Read(first, count, [&](const Panel& panel, Decoding& next) {
+      MultiplyAdd(
+          {kDirections, panel.elements, panel.keys, panel.stride, 1},
+          &directions.components[static_cast<size_t>(panel.offset) * kDirections], panel.values,
+          &projected[panel.offset < width / 2 ? 0 : 1][panel.first_key * kDirections], next);
+    });
 
     PerDirection<float> certain = {};
     PerDirection<float> roundable = {};

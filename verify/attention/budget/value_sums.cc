@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "support/parallel.h"
-#include "verify/attention/budget/oracle_kernels.h"
 
 namespace lastbit {
 namespace {
@@ -40,13 +39,12 @@ struct ChunkSums {
   Array<float> squares;
   Array<double> flushable;
   KeyTotals keys;
-  OperandBlock values;
+  float largest_value = 0;
 };
 
 void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision& precision,
               const WeightTies* ties, const Chunk& chunk, ChunkSums& sums) {
   const int width = oracle.Problem().value_width;
-  const int stride = PaddedWidth(width);
   const size_t size = static_cast<size_t>(width) * kTileRows;
   sums.mean.assign(size, 0);
   sums.pairs.assign(2 * size, 0);
@@ -55,9 +53,11 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
   sums.keys = {};
   const auto rounded = static_cast<float>(1 + precision.weight_roundoff);
 
+  OperandReader values = oracle.ValueReader(OperandReader::Cut::kFewElements);
   ForEachBlock(chunk.begin, chunk.end, [&](int64_t first, int count) {
     alignas(64) KeyBlock keys;
     alignas(64) float pairs[2 * kBlockElements];
+    alignas(64) float tied[kBlockElements];
     errors.Evaluate(first, count, keys, sums.keys);
     for (int key = 0; key < count; ++key) {
 #pragma omp simd
@@ -67,25 +67,29 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
         pairs[key * kPairLanes + kTileRows + lane] = rounded * keys.shift[i] + keys.underflow[i];
       }
     }
-    oracle.ReadValues(first, count, sums.values);
-    const std::span magnitudes(sums.values.magnitudes.data(), static_cast<size_t>(count) * stride);
-    MultiplyAdd({kTileRows, count, width, 1, stride}, keys.weights, sums.values.exact.data(),
-                sums.mean.data());
-    MultiplyAdd({kPairLanes, count, width, 1, stride}, pairs, magnitudes.data(), sums.pairs.data());
-    ForEachBelow(magnitudes, oracle.FlushBelow(), [&](size_t i) {
-      const float* pair = pairs + i / stride * kPairLanes;
-      for (int lane = 0; lane < kTileRows; ++lane) {
-        sums.flushable[i % stride * kTileRows + lane] +=
-            double{magnitudes[i]} * (pair[lane] + pair[kTileRows + lane]);
-      }
-    });
-    if (ties == nullptr) return;
+    if (ties != nullptr) ties->TimesClassWeights(first, count, keys.weights, tied);
 
-    alignas(64) float tied[kBlockElements];
-    ties->TimesClassWeights(first, count, keys.weights, tied);
-    Square(magnitudes);
-    MultiplyAdd({kTileRows, count, width, 1, stride}, tied, magnitudes.data(), sums.squares.data());
+    values.Read(first, count, [&](const Panel& panel, Decoding& next) {
+      const size_t stride = panel.stride;
+      const std::span magnitudes(panel.values, count * stride);
+      const size_t start = static_cast<size_t>(panel.offset) * kTileRows;
+      const LaneProduct single{kTileRows, count, panel.elements, 1, panel.stride};
+      const LaneProduct paired{kPairLanes, count, panel.elements, 1, panel.stride};
+      MultiplyAdd(single, keys.weights, panel.exact, &sums.mean[start], next);
+      MultiplyAdd(paired, pairs, panel.values, &sums.pairs[2 * start]);
+      ForEachBelow(magnitudes, oracle.FlushBelow(), [&](size_t i) {
+        const float* pair = pairs + i / stride * kPairLanes;
+        for (int lane = 0; lane < kTileRows; ++lane) {
+          sums.flushable[start + i % stride * kTileRows + lane] +=
+              double{magnitudes[i]} * (pair[lane] + pair[kTileRows + lane]);
+        }
+      });
+      if (ties == nullptr) return;
+      Square(magnitudes);
+      MultiplyAdd(single, tied, panel.values, &sums.squares[start]);
+    });
   });
+  sums.largest_value = values.Largest();
 }
 
 void AddChunk(const ChunkSums& chunk, ValueSums& sums) {
@@ -99,7 +103,7 @@ void AddChunk(const ChunkSums& chunk, ValueSums& sums) {
   for (size_t i = 0; i < chunk.squares.size(); ++i) sums.squares[i] += chunk.squares[i];
   for (size_t i = 0; i < chunk.flushable.size(); ++i) sums.flushable[i] += chunk.flushable[i];
   sums.keys.Add(chunk.keys);
-  sums.largest_value = std::max<double>(sums.largest_value, chunk.values.largest);
+  sums.largest_value = std::max<double>(sums.largest_value, chunk.largest_value);
 }
 
 // One split's share of the row.
