@@ -128,8 +128,9 @@ def main() -> None:
         # Turns alternate, so that a busy machine slows both sides alike.
         best = dict.fromkeys(work, float("inf"))
         for _ in range(options.repeats):
-            Path(path + ".out").unlink(missing_ok=True)
             for name, job in work.items():
+                if name == "emulate":
+                    Path(path + ".out").unlink(missing_ok=True)
                 best[name] = min(best[name], timed(job))
 
         for peer in ("plain", "with budget"):

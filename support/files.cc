@@ -107,6 +107,9 @@ SharedBytes MapFile(const std::string& path) {
   if (size == 0) return {};
   void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.Number(), 0);
   if (start == MAP_FAILED) RefuseWithErrno("map", path);  // NOLINT(performance-no-int-to-ptr)
+#ifdef MADV_HUGEPAGE
+  madvise(start, size, MADV_HUGEPAGE);  // What is read in large pages is far quicker to map.
+#endif
   return {{static_cast<const std::byte*>(start), size},
           std::shared_ptr<void>(start, [size](void* mapped) { munmap(mapped, size); })};
 }

@@ -4,7 +4,6 @@
 
 #include "support/parallel.h"
 #include "verify/attention/budget/oracle.h"
-#include "verify/attention/budget/oracle_kernels.h"
 #include "verify/gate/digest.h"
 
 namespace lastbit {
@@ -78,19 +77,18 @@ class TileMeter {
         weights_(tile.length * kTileRows),
         squared_lengths_(tile.length),
         means_(static_cast<size_t>(problem.value_width) * kTileRows, 0) {
-    const int width = problem.value_width;
-    const int stride = PaddedWidth(width);
-    OperandBlock values;
+    OperandReader values = oracle_.ValueReader(OperandReader::Cut::kFewElements);
     ForEachBlock(0, tile.length, [&](int64_t first, int count) {
       double* weights = &weights_[first * kTileRows];
       oracle_.Weights(first, count, weights);
-      oracle_.ReadValues(first, count, values);
-      MultiplyAdd({kTileRows, count, width, 1, stride}, weights, values.exact.data(),
-                  means_.data());
-      for (int key = 0; key < count; ++key) {
-        const std::span<const double> value(&values.exact[key * stride], width);
-        squared_lengths_[first + key] = Dot(value, value);
-      }
+      values.Read(first, count, [&](const Panel& panel, Decoding& next) {
+        MultiplyAdd({kTileRows, count, panel.elements, 1, panel.stride}, weights, panel.exact,
+                    &means_[static_cast<size_t>(panel.offset) * kTileRows], next);
+        for (int key = 0; key < count; ++key) {
+          const std::span<const double> value(&panel.exact[key * panel.stride], panel.elements);
+          squared_lengths_[first + key] += Dot(value, value);
+        }
+      });
     });
   }
 
@@ -199,9 +197,12 @@ class TileMeter {
   }
 
   Vector ValueAt(int64_t key) const {
-    OperandBlock block;
-    oracle_.ReadValues(key, 1, block);
-    return {block.exact.begin(), block.exact.begin() + problem_.value_width};
+    Vector value(problem_.value_width);
+    oracle_.ValueReader(OperandReader::Cut::kFewKeys)
+        .Read(key, 1, [&](const Panel& panel, Decoding&) {
+          std::copy_n(panel.exact, panel.elements, &value[panel.offset]);
+        });
+    return value;
   }
 
   const AttentionProblem& problem_;

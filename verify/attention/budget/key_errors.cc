@@ -54,19 +54,9 @@ KeyErrors::KeyErrors(const TileOracle& oracle, const Contract& contract, const P
                                   (per_magnitude_[lane] + kDifferenceError) * row.log_range;
   }
 
-  PerLane<double> top;
-  top.fill(-DBL_MAX);
-  Vectorized([&] {
-    for (int64_t position = 0; position < tile.length; ++position) {
-      const KeyScores at = oracle.ScoresAt(position);
-#pragma omp simd
-      for (int lane = 0; lane < kTileRows; ++lane) {
-        // An unseen position gives NaN here, which is never the greater.
-        const double highest =
-            at.scores[lane] + AccumulationError(at, lane) + kScaleError * at.magnitudes[lane];
-        top[lane] = highest > top[lane] ? highest : top[lane];
-      }
-    }
+  // An unseen position gives NaN.
+  const PerLane<double> top = LargestOverKeys(oracle, [&](const KeyScores& at, int lane) {
+    return at.scores[lane] + AccumulationError(at, lane) + kScaleError * at.magnitudes[lane];
   });
   for (int lane = 0; lane < tile.size; ++lane) {
     if (oracle.IsEmpty(lane)) continue;

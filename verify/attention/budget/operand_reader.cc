@@ -84,19 +84,7 @@ void OperandReader::Stage(int64_t first, int count) {
   }
 }
 
-Panel OperandReader::PanelAt(size_t index, int count) {
-  const Run& run = runs_[index % runs_.size()];
-  const int keys = kPanelSize / panel_width_;
-  const int first_key = std::min(static_cast<int>(index / runs_.size()) * keys, count);
-  return {first_key,         std::min(keys, count - first_key),
-          run.offset,        run.elements,
-          panel_width_,      exact_[index % 2],
-          values_[index % 2]};
-}
-
-Decoding OperandReader::DecodingOf(size_t index, const Panel& panel) const {
-  if (panel.keys == 0) return {};
-  const Run& run = runs_[index % runs_.size()];
+Decoding OperandReader::DecodingOf(const Run& run, const Panel& panel) const {
   const ptrdiff_t scale_stride = shares_scales_ ? 0 : stride_;
   return {.starts = &starts_[run.part][panel.first_key],
           .ahead = &next_starts_[run.part][panel.first_key],
@@ -125,16 +113,26 @@ void OperandReader::Read(int64_t first, int count,
   } else {
     Stage(first, count);
   }
-  Panel panel = PanelAt(0, count);
-  Decoding decoding = DecodingOf(0, panel);
-  for (size_t index = 1; panel.keys > 0; ++index) {
-    Finish(decoding);
-    largest_ = std::max(largest_, decoding.largest);
-    const Panel next = PanelAt(index, count);
-    decoding = DecodingOf(index, next);
-    visit(panel, decoding);
-    panel = next;
+  // Each panel is visited while the next is decoded.
+  Panel ready = {};
+  int turn = 0;
+  const int keys = kPanelSize / panel_width_;
+  for (int key = 0; key < count; key += keys) {
+    for (const Run& run : runs_) {
+      const Panel next{key,          std::min(keys, count - key),
+                       run.offset,   run.elements,
+                       panel_width_, exact_[turn],
+                       values_[turn]};
+      Decoding decoding = DecodingOf(run, next);
+      if (ready.keys > 0) visit(ready, decoding);
+      Finish(decoding);
+      largest_ = std::max(largest_, decoding.largest);
+      ready = next;
+      turn ^= 1;
+    }
   }
+  Decoding nothing;
+  visit(ready, nothing);
 }
 
 float OperandReader::Largest() const {

@@ -29,12 +29,12 @@ class OperandReader {
  public:
   // Each cut suits one product. Either way, a key's panels come in order of element.
   enum class Cut {
-    kFewKeys,      // For sums over elements.
-    kFewElements,  // For sums over keys.
-    kHalves,       // Like kFewKeys, but no panel crosses the middle of the width.
+    kFewKeys,      // For sums over elements. A panel has `exact`, and magnitudes in `values`.
+    kFewElements,  // The same, for sums over keys.
+    // For sums over each half of the elements. A panel has only `values`, which are signed. fp32
+    // rounds an exactly dequantised value once.
+    kHalves,
   };
-  // With kHalves, a panel has only `values`: in fp32, which rounds an exactly dequantised value
-  // once. Otherwise it has `exact`, and `values` holds the magnitudes.
 
   // Reads the leading `width` elements of `source`, which holds the problem's keys or values.
   OperandReader(const AttentionProblem& problem, const RowTile& tile, const RowSource& source,
@@ -60,8 +60,7 @@ class OperandReader {
   void CutRuns();
   void Locate(int64_t first, Starts& starts) const;
   void Stage(int64_t first, int count);
-  Panel PanelAt(size_t index, int count);
-  Decoding DecodingOf(size_t index, const Panel& panel) const;
+  Decoding DecodingOf(const Run& run, const Panel& panel) const;
 
   const AttentionProblem& problem_;
   const RowTile& tile_;

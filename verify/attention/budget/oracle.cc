@@ -72,6 +72,8 @@ float TileOracle::ScoreChunk(const Queries& queries, int64_t begin, int64_t end)
   ForEachBlock(begin, end, [&](int64_t first, int count) {
     double* scores = &scores_[first * kTileRows];
     float* magnitudes = &magnitudes_[first * kTileRows];
+    std::fill_n(scores, count * kTileRows, 0.0);
+    std::fill_n(magnitudes, count * kTileRows, 0.0F);
     keys.Read(first, count, [&](const Panel& panel, Decoding& next) {
       const size_t from = static_cast<size_t>(panel.offset) * kTileRows;
       const size_t to = static_cast<size_t>(panel.first_key) * kTileRows;
@@ -116,8 +118,7 @@ void TileOracle::TallyFlushable(const Queries& queries, const Panel& keys, int64
   }
 }
 
-void TileOracle::Exponentials(int64_t first, int count, double* values) const {
-  const double* scores = &scores_[first * kTileRows];
+void TileOracle::Exponentials(const double* scores, int count, double* values) const {
   const PerLane<double> top = top_;
   Vectorized([=] {
     for (int i = 0; i < count * kTileRows; i += kTileRows) {
@@ -129,21 +130,13 @@ void TileOracle::Exponentials(int64_t first, int count, double* values) const {
 }
 
 void TileOracle::SumExponentials() {
-  PerLane<double> top;
-  top.fill(-std::numeric_limits<double>::max());
-  Vectorized([&] {
-    for (size_t i = 0; i < scores_.size(); i += kTileRows) {
-#pragma omp simd
-      for (int lane = 0; lane < kTileRows; ++lane) top[lane] = Larger(scores_[i + lane], top[lane]);
-    }
-  });
-  top_ = top;
+  top_ = LargestOverKeys(*this, [](const KeyScores& key, int lane) { return key.scores[lane]; });
   std::vector<PerLane<double>> chunk_sums(ChunkCount(tile_));
   ForEachChunk(*this, [&](int64_t chunk, int64_t begin, int64_t end) {
     PerLane<double> sums = {};
     ForEachBlock(begin, end, [&](int64_t first, int count) {
       double values[kBlockKeys * kTileRows];
-      Exponentials(first, count, values);
+      Exponentials(&scores_[first * kTileRows], count, values);
       for (int i = 0; i < count * kTileRows; i += kTileRows) {
         for (int lane = 0; lane < kTileRows; ++lane) sums[lane] += values[i + lane];
       }
@@ -159,8 +152,19 @@ void TileOracle::SumExponentials() {
   }
 }
 
+PerLane<double> TileOracle::WeightsOf(const PerLane<double>& scores) const {
+  PerLane<double> weights;
+  Exponentials(scores.data(), 1, weights.data());
+  Normalize(1, weights.data());
+  return weights;
+}
+
 void TileOracle::Weights(int64_t first, int count, double* weights) const {
-  Exponentials(first, count, weights);
+  Exponentials(&scores_[first * kTileRows], count, weights);
+  Normalize(count, weights);
+}
+
+void TileOracle::Normalize(int count, double* weights) const {
   const PerLane<double> factors = inverse_sum_;
   Vectorized([=] {
     for (int i = 0; i < count * kTileRows; i += kTileRows) {

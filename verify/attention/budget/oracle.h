@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cfloat>
 #include <functional>
 
 #include "verify/attention/budget/operand_reader.h"
@@ -15,6 +16,14 @@ using PerLane = std::array<T, kTileRows>;
 // Work is cut into runs of at most this many keys, whatever the thread count. Sums of magnitudes
 // are kept in fp32 only within one.
 inline constexpr int64_t kChunkKeys = 2048;
+
+// An array that starts out undefined, so that each thread is the first to touch its own part.
+template <typename T>
+struct UnfilledAllocator : LineAllocator<T> {
+  void construct(T*) {}
+};
+template <typename T>
+using Unfilled = std::vector<T, UnfilledAllocator<T>>;
 
 // One position, in every lane.
 struct KeyScores {
@@ -51,6 +60,8 @@ class TileOracle {
   bool IsEmpty(int lane) const { return inverse_sum_[lane] == 0; }
   double Sink(int lane) const;
 
+  // The softmax weight of one score in each lane.
+  PerLane<double> WeightsOf(const PerLane<double>& scores) const;
   // The softmax weights of `count` positions, over the keys alone.
   void Weights(int64_t first, int count, double* weights) const;
   OperandReader ValueReader(OperandReader::Cut cut) const {
@@ -63,7 +74,8 @@ class TileOracle {
   float ScoreChunk(const Queries& queries, int64_t begin, int64_t end);
   void TallyFlushable(const Queries& queries, const Panel& keys, int64_t first);
   void SumExponentials();
-  void Exponentials(int64_t first, int count, double* values) const;
+  void Exponentials(const double* scores, int count, double* values) const;
+  void Normalize(int count, double* weights) const;
 
   const AttentionProblem& problem_;
   const RowTile& tile_;
@@ -71,8 +83,8 @@ class TileOracle {
   double flush_below_;
   int threads_;
 
-  Array<double> scores_;
-  Array<float> magnitudes_;
+  Unfilled<double> scores_;
+  Unfilled<float> magnitudes_;
   Array<float> flushable_;
   double largest_key_ = 0;
   PerLane<double> largest_query_ = {};
@@ -97,6 +109,30 @@ inline int64_t ChunkCount(const RowTile& tile) {
 // Calls `task(chunk, begin, end)` for each chunk of the tile's positions, on its threads.
 void ForEachChunk(const TileOracle& oracle,
                   const std::function<void(int64_t, int64_t, int64_t)>& task);
+
+// The largest in each lane of `value(key, lane)`, and at least -DBL_MAX. NaN is passed over.
+template <typename Value>
+PerLane<double> LargestOverKeys(const TileOracle& oracle, const Value& value) {
+  PerLane<double> top;
+  top.fill(-DBL_MAX);
+  std::vector<PerLane<double>> tops(ChunkCount(oracle.Tile()), top);
+  ForEachChunk(oracle, [&](int64_t chunk, int64_t begin, int64_t end) {
+    Vectorized([&] {
+      PerLane<double> own = tops[chunk];
+      for (int64_t position = begin; position < end; ++position) {
+        const KeyScores key = oracle.ScoresAt(position);
+#pragma omp simd
+        for (int lane = 0; lane < kTileRows; ++lane)
+          own[lane] = Larger(value(key, lane), own[lane]);
+      }
+      tops[chunk] = own;
+    });
+  });
+  for (const PerLane<double>& own : tops) {
+    for (int lane = 0; lane < kTileRows; ++lane) top[lane] = std::max(top[lane], own[lane]);
+  }
+  return top;
+}
 
 // Calls `visit(index)` for each magnitude that is not zero but is below `limit`.
 void ForEachBelow(std::span<const float> magnitudes, double limit,

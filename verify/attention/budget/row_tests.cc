@@ -52,7 +52,7 @@ struct KeywiseSums {
 
 // Also writes p h of each key, along the bias direction, to `bias_sizes`.
 KeywiseSums SumKeys(const TileBudget& budget, const Directions& directions, int64_t begin,
-                    int64_t end, Array<float>& bias_sizes) {
+                    int64_t end, Unfilled<float>& bias_sizes) {
   const int width = budget.Oracle().Problem().value_width;
   const auto u = static_cast<float>(budget.WeightRoundoff());
   const float summed = budget.Promised().rounded_denominator ? 1 : 0;
@@ -185,7 +185,7 @@ PerLane<RowTests> TestRows(const TileBudget& budget, std::span<const double> err
                            std::span<const Element> elements) {
   const TileOracle& oracle = budget.Oracle();
   const Directions directions = DirectionsOf(budget, errors, elements);
-  Array<float> bias_sizes(oracle.Tile().length * kTileRows);
+  Unfilled<float> bias_sizes(oracle.Tile().length * kTileRows);
   std::vector<KeywiseSums> chunks(ChunkCount(oracle.Tile()));
   ForEachChunk(oracle, [&](int64_t chunk, int64_t begin, int64_t end) {
     chunks[chunk] = SumKeys(budget, directions, begin, end, bias_sizes);

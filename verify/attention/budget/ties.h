@@ -67,12 +67,12 @@ class WeightTies {
  private:
   static constexpr int kClassings = 3;
   using ClassSums = std::array<Array<float>, kClassings>;  // Each is [class][lane].
-  ClassSums EmptySums() const;
-  void Add(size_t first, std::span<const float> sizes, ClassSums& sums) const;
+  ClassSums SumByClass(std::span<const float> sizes) const;
   static PerLane<double> Spread(const ClassSums& sums);
 
+  int threads_;
   int class_count_;
-  std::array<Array<uint16_t>, kClassings> classes_;  // Each key's place in ClassSums.
+  std::array<Unfilled<uint16_t>, kClassings> classes_;  // Each key's place in ClassSums.
   ClassSums class_weights_;
   PerLane<double> weight_spread_ = {};
 };
