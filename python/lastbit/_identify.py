@@ -1,5 +1,6 @@
 """Works out a kernel's recipe from what it returns."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from lastbit._arrays import TensorLike
 from lastbit._case import Case, CaseLike, as_case, engine_case
 from lastbit._extension import core
-from lastbit._kernels import Kernel, kernel_flags, own_spec
+from lastbit._kernels import Kernel, kernel_flags, own_spec, same_modules
 from lastbit._keywords import thread_count
 from lastbit._profile import Profile, ProfileLike, engine_profile, profile_of_text
 
@@ -42,6 +43,8 @@ def _spec(kernel: Kernel) -> str:
     spec = own_spec(kernel) if callable(kernel) else os.fspath(kernel)
     if spec is None:
         raise TypeError("the kernel runs in another process, so define it at the top of a module")
+    if not spec:
+        raise ValueError("kernel is an empty string")
     return spec
 
 
@@ -68,15 +71,12 @@ def identify(
     sources: list[CaseLike | None] = [None] if fields else []
     if cases is not None and not (sources := [*_each(cases)]):
         raise ValueError("there are no cases to identify the kernel from")
-    found = core.identify(
-        [engine_case(as_case(source, fields, chosen)) for source in sources],
-        "" if kernel is None else _spec(kernel),
-        kernel_flags(),
-        chosen,
-        bool(from_scratch),
-        effort,
-        thread_count(threads),
-    )
+    recorded = [engine_case(as_case(source, fields, chosen)) for source in sources]
+    spec, flags = "" if kernel is None else _spec(kernel), kernel_flags()
+    with same_modules(flags) if spec else contextlib.nullcontext():
+        found = core.identify(
+            recorded, spec, flags, chosen, bool(from_scratch), effort, thread_count(threads)
+        )
     return Identification(
         exact=found["exact"],
         profile=profile_of_text("identified", found["toml"]),

@@ -1,8 +1,9 @@
 """How a live kernel is named to the engine, which runs it in a process of its own."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import TypeAlias
 
@@ -61,3 +62,21 @@ def kernel_flags(
         "command": executable(),
     }
     return {name: value for name, value in flags.items() if value is not None}
+
+
+@contextlib.contextmanager
+def same_modules(flags: Mapping[str, object]) -> Iterator[None]:
+    """A kernel's process that starts meanwhile finds the modules that this one can."""
+    if "_lastbit" in sys.modules:  # This is one already, and each would start the next.
+        raise RuntimeError(
+            "the kernel's file runs a kernel when it is imported: "
+            "put that under `if __name__ == '__main__':`"
+        )
+    before = os.environ.get("PYTHONPATH")
+    if flags["python"] == sys.executable:
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    try:
+        yield
+    finally:
+        os.environ.pop("PYTHONPATH", None)
+        os.environ.update({} if before is None else {"PYTHONPATH": before})

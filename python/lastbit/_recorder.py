@@ -29,6 +29,10 @@ def _is_tracing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def _is_paged(value: object) -> bool:
+    return len(getattr(value, "shape", ())) > 1
+
+
 def _sorted(fields: Mapping[str, object], op: str | None) -> tuple[dict[str, Any], dict[str, str]]:
     given = [name for name, value in fields.items() if value is not None]
     tensors: dict[str, TensorLike] = {}
@@ -146,7 +150,11 @@ class Recorder:
 
         def save(before: Case, fields: Mapping[str, object], result: object) -> None:
             results = result if isinstance(result, tuple | list) else (result,)
-            written = {name: fields[name] for name in outputs if name in fields}
+            # The op `cache_write` calls a cache that was updated in place out_kv_cache.
+            after = {f"out_{name}": value for name, value in fields.items() if _is_paged(value)}
+            written = {
+                name: value for name, value in {**after, **fields}.items() if name in outputs
+            }
             for name, value in zip(returned, results, strict=False):
                 if name is not None and value is not None:
                     written[name] = value

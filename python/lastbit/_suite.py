@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from lastbit._extension import core
-from lastbit._kernels import Kernel, kernel_flags, own_spec, spec_from
+from lastbit._kernels import Kernel, kernel_flags, own_spec, same_modules, spec_from
 from lastbit._keywords import thread_count, whole_number, word
 from lastbit._result import Tier
 
@@ -156,15 +155,9 @@ class Suite:
 
     @contextlib.contextmanager
     def _kernel_running(self) -> Iterator[None]:
-        """Any call may start a process, which must find the modules that the test file can."""
-        before = os.environ.get("PYTHONPATH")
-        if self._settings.flags["python"] == sys.executable:
-            os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
-            yield
+            with same_modules(self._settings.flags):
+                yield
         except BaseException:
             self.close()  # It may have been stopped in the middle of a call.
             raise
-        finally:
-            os.environ.pop("PYTHONPATH", None)
-            os.environ.update({} if before is None else {"PYTHONPATH": before})

@@ -1,5 +1,6 @@
 """Judges a call's outputs."""
 
+import os
 from typing import Any
 
 from lastbit._arrays import TensorLike
@@ -29,7 +30,13 @@ def verify(
     ValueError if it cannot be judged.
     """
     chosen = engine_profile(profile)
-    return _judge(as_case(case, fields, chosen), chosen, tier, threads)
+    source = as_case(case, fields, chosen)
+    try:
+        return _judge(source, chosen, tier, threads)
+    except ValueError as error:
+        if not isinstance(case, str | os.PathLike):
+            raise
+        raise ValueError(f"{os.fspath(case)}: {error}") from None
 
 
 def assert_attention(

@@ -124,3 +124,14 @@ def test_wrong_names_are_refused_at_once_and_a_bad_call_only_warns(tmp_path):
     with pytest.warns(RuntimeWarning, match="'sm_scale' is missing"):
         out, _ = recorder.wrap(library_kernel)(*arguments(call))
     assert (out == rounded(**call)[0]).all() and recorder.paths == ()
+
+
+def test_a_cache_that_is_written_in_place_is_saved_before_and_after(tmp_path):
+    def write(kv, slot_mapping, kv_cache):
+        kv_cache.reshape(-1, 576)[slot_mapping] = kv
+
+    recorder = lastbit.Recorder(tmp_path)
+    cache = np.zeros((2, 16, 576), BF16)
+    recorder.wrap(write, op="cache_write")(decode()["q"][0], [3, 17, 4, 30], cache)
+    case = lastbit.load_case(*recorder.paths)
+    assert lastbit.verify(case) and not case["kv_cache"].any() and case["out_kv_cache"].any()
