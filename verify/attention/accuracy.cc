@@ -13,6 +13,7 @@ constexpr int64_t kSlightKeys = 1 << 15;  // Over all tiles, unless the case is 
 constexpr int64_t kSlightShare = 32;
 constexpr int kMostHeavyKeys = 32;
 constexpr int kSmallestTile = 16;
+constexpr double kUnsampledUnderflow = 0.1;
 
 // The variance of rounding to nearest, over u^2 x^2, for significands spread evenly in the log.
 constexpr double kRoundingVariance = 0.18;
@@ -123,8 +124,10 @@ class TileMeter {
 
     RowFigures row;
     row.gain = Dot(error, reference) / (length * std::sqrt(unit));
-    const double underflow = UnderflowLength(weights);
-    row.gain_leeway = underflow / std::sqrt(unit);
+    // Each split's weight is off by a few roundings of its LSE, which matters for huge scores.
+    const double merge_error = 4 * kFp32.UnitRoundoff() * std::fabs(oracle_.KeyLse(lane));
+    const double shift = UnderflowLength(weights) + merge_error * length;
+    row.gain_leeway = shift / std::sqrt(unit);
 
     // Rounding a weight moves the row along that key's value, by an amount that depends on the
     // order. The keys for which that matters most are projected out.
@@ -147,7 +150,7 @@ class TileMeter {
       row.noise_leeway +=
           variance * squares[first + (std::ranges::max_element(tile) - tile.begin())];
     }
-    row.noise_leeway += underflow * underflow / unit;
+    row.noise_leeway += shift * shift / unit;
     row.noise_variance += variance * variance * Dot(squares, squares);
     return row;
   }
@@ -270,7 +273,11 @@ std::optional<Accuracy> MeasureAccuracy(const AttentionProblem& problem,
   });
   std::vector<RowFigures> rows;
   for (const auto& part : measured) rows.insert(rows.end(), part.begin(), part.end());
-  return Pooled(rows);
+  Accuracy accuracy = Pooled(rows);
+  // Such narrow weights underflow in some row of most cases, whether or not it is in the sample.
+  if (PromisedWeightFormat(contract, problem).Bits() <= 8)
+    accuracy.gain.leeway += kUnsampledUnderflow;
+  return accuracy;
 }
 
 }  // namespace lastbit

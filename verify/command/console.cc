@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
+#include <utility>
 
 #include "support/text.h"
 
@@ -17,6 +19,15 @@ void Write(std::string_view text, std::FILE* stream) {
   std::fflush(stream);
 }
 
+// The length of `text` without a last UTF-8 sequence that lacks its end.
+size_t WholeLetters(std::string_view text) {
+  for (size_t back = 1; back <= std::min<size_t>(text.size(), 3); ++back) {
+    const auto bytes = std::countl_one(static_cast<unsigned char>(text[text.size() - back]));
+    if (bytes != 1) return text.size() - (std::cmp_greater(bytes, back) ? back : 0);
+  }
+  return text.size();
+}
+
 }  // namespace
 
 void Print(std::string_view text) { Write(text, stdout); }
@@ -25,7 +36,15 @@ void PrintError(std::string_view message) {
   Write(Text("lastbit: {}\n", Printable(message)), stderr);
 }
 
-void Relay(std::string_view text) { Write(text, stderr); }
+void Relay(std::string_view text) {
+  thread_local std::string unfinished;  // A letter that the end of the last piece cut in two.
+  std::string whole = std::exchange(unfinished, "").append(text);
+  unfinished = whole.substr(WholeLetters(whole));
+  whole.resize(whole.size() - unfinished.size());
+  std::replace(whole.begin(), whole.end(), '\t', ' ');
+  std::replace(whole.begin(), whole.end(), '\r', '\n');  // Progress bars.
+  Write(Printable(whole), stderr);
+}
 
 ProgressBar::ProgressBar(int64_t items)
     : items_(items), on_terminal_(isatty(STDERR_FILENO) != 0), next_draw_(Clock::now() + 250ms) {}

@@ -14,7 +14,7 @@ void Print(std::string_view text);
 // "lastbit: <message>" on standard error.
 void PrintError(std::string_view message);
 
-// Passes what a kernel prints on to standard error.
+// Passes what a kernel prints on to standard error, made printable.
 void Relay(std::string_view text);
 
 // A bar on standard error, shown only on a terminal and once the work has proved slow.

@@ -18,6 +18,8 @@ constexpr double kLeastGain = 0.25;
 // For the worst ratio, which is one draw from a tail.
 constexpr double kWorstRatioFactor = 2;
 constexpr double kLeastWorstRatio = 0.1;
+constexpr double kLeastWorstRatioBesideFigures = 0.25;
+constexpr double kNegligibleLeeway = 0.05;
 
 struct Finding {
   Change change;
@@ -30,7 +32,6 @@ bool HasGrown(const Figure& before, const Figure& after, double least) {
 }
 
 Finding CompareFigures(const Accuracy& before, const Accuracy& after) {
-  if (before.rows == 0) return {Change::kWithinBudget, "no row can show a change in accuracy"};
   const std::string noise = Text("noise {:.2f} -> {:.2f}", before.noise.mean, after.noise.mean);
   const std::string gain = Text("gain {:.2f} -> {:.2f}", before.gain.mean, after.gain.mean);
   std::vector<std::string> worse;
@@ -50,6 +51,26 @@ bool HaveOneStandard(const CaseResult& before, const CaseResult& after) {
          (before.profile.empty() || after.profile.empty() || before.profile == after.profile);
 }
 
+Finding CompareWorst(const CaseResult& before, const CaseResult& after, double least) {
+  const bool worse = after.worst_ratio > kWorstRatioFactor * before.worst_ratio + least;
+  return {worse ? Change::kLessAccurate : Change::kWithinBudget,
+          Text("the worst error went from {} to {} of its allowance", RatioText(before.worst_ratio),
+               RatioText(after.worst_ratio))};
+}
+
+Finding CompareMeasured(const CaseResult& before, const Accuracy& old_accuracy,
+                        const CaseResult& after, const Accuracy& new_accuracy) {
+  if (old_accuracy.rows == 0) return {Change::kWithinBudget, "no row can show a loss of accuracy"};
+  Finding finding = CompareFigures(old_accuracy, new_accuracy);
+  // Means miss a loss in a few elements. But where weights underflow, the order decides the worst.
+  if (finding.change == Change::kWithinBudget && HaveOneStandard(before, after) &&
+      old_accuracy.gain.leeway < kNegligibleLeeway) {
+    Finding worst = CompareWorst(before, after, kLeastWorstRatioBesideFigures);
+    if (worst.change == Change::kLessAccurate) return worst;
+  }
+  return finding;
+}
+
 // Both sides are within their budgets, and have the same inputs as far as is known.
 Finding CompareOutputs(const CaseResult& before, const CaseResult& after) {
   const Fingerprint& old_print = before.fingerprint;
@@ -58,7 +79,7 @@ Finding CompareOutputs(const CaseResult& before, const CaseResult& after) {
   if (has_digests && old_print.outputs == new_print.outputs) return {Change::kBitIdentical, ""};
   if (old_print.accuracy && new_print.accuracy &&
       old_print.accuracy->rows == new_print.accuracy->rows) {
-    return CompareFigures(*old_print.accuracy, *new_print.accuracy);
+    return CompareMeasured(before, *old_print.accuracy, after, *new_print.accuracy);
   }
   if (!HaveOneStandard(before, after)) {
     return {has_digests ? Change::kWithinBudget : Change::kStillPassing,
@@ -67,10 +88,7 @@ Finding CompareOutputs(const CaseResult& before, const CaseResult& after) {
   if (!has_digests && before.worst_ratio == after.worst_ratio) {
     return {Change::kStillPassing, "a report has no digest, so the bits are not compared"};
   }
-  const bool worse = after.worst_ratio > kWorstRatioFactor * before.worst_ratio + kLeastWorstRatio;
-  return {worse ? Change::kLessAccurate : Change::kWithinBudget,
-          Text("the worst error went from {} to {} of its allowance", RatioText(before.worst_ratio),
-               RatioText(after.worst_ratio))};
+  return CompareWorst(before, after, kLeastWorstRatio);
 }
 
 std::string FailureText(const CaseResult& result) {

@@ -12,6 +12,7 @@ namespace {
 // How many cases of each standing are drawn, and how many more are described. The rest are named.
 constexpr size_t kMostDrawn = 12;
 constexpr size_t kMostDescribed = 50;
+constexpr size_t kMostOthers = 5;  // Known failures and inconclusive cases.
 constexpr size_t kOpenFailures = 3;
 constexpr size_t kLongestText = 4000;
 
@@ -23,12 +24,13 @@ constexpr std::string_view kStyle = R"(<style>
 .lastbit p{margin:6px 0;overflow-wrap:anywhere}
 .lastbit code,.lastbit pre,.lastbit dd,.lastbit .names{font:12.5px/1.5 ui-monospace,"DejaVu Sans Mono",monospace;color:inherit;background:none;white-space:pre-wrap;overflow-wrap:anywhere}
 .lastbit pre{background:#f1f3f6;border-radius:4px;padding:8px 10px;margin:8px 0;user-select:all}
+.lastbit pre:before{content:"Rerun:  ";color:#5a6472}
 .lastbit .card{background:#fff;border:1px solid #d9dee5;border-radius:6px;padding:9px 14px;margin:6px 0}
 .lastbit summary{cursor:pointer;display:list-item;overflow-wrap:anywhere}
 .lastbit .badge{color:#fff;border-radius:4px;padding:2px 7px;font-size:.8em;font-weight:700;text-transform:uppercase;white-space:nowrap;vertical-align:1px}
 .lastbit .dim,.lastbit dt,.lastbit figcaption{color:#5a6472}
 .lastbit .cause{background:#fff6e5;border-left:3px solid #e8962e;padding:6px 10px}
-.lastbit dl{display:grid;grid-template-columns:max-content 1fr;gap:0 14px;margin:10px 0}
+.lastbit dl{display:grid;grid-template-columns:max-content 1fr;gap:0 14px;align-items:baseline;margin:10px 0}
 .lastbit dt,.lastbit dd{margin:0;padding:0;width:auto;float:none;font-weight:400}
 .lastbit .plots{display:flex;flex-wrap:wrap;gap:10px 24px;margin:10px 0 4px}
 .lastbit figure{flex:1 1 340px;max-width:600px;margin:0}
@@ -78,7 +80,7 @@ std::string Card(const CaseResult& result, Depth depth) {
   if (depth != Depth::kDescribed) {
     html += Plots(HeatMap(result) + LengthPlot({&result, 1}) + BudgetBars(result));
   }
-  if (!result.rerun.empty()) html += Text(R"(<pre title="Rerun">{}</pre>)", Markup(result.rerun));
+  if (!result.rerun.empty()) html += Text(R"(<pre>{}</pre>)", Markup(result.rerun));
   return html + "</details>\n";
 }
 
@@ -93,7 +95,7 @@ std::string NameList(std::string_view title, std::span<const CaseResult* const> 
               title, lines);
 }
 
-std::string Section(Standing standing, const Cases& cases, bool is_first) {
+std::string Section(Standing standing, const Cases& cases) {
   constexpr std::array kHeadings = {"Failures",     "Listed as known failures, but passing",
                                     "Errors",       "Known failures",
                                     "Inconclusive", "Passes, the closest first",
@@ -107,9 +109,12 @@ std::string Section(Standing standing, const Cases& cases, bool is_first) {
     }
     return html;
   }
-  const bool urgent = standing <= Standing::kError;
-  const size_t open = standing == Standing::kFail ? kOpenFailures : is_first ? 1 : 0;
-  const size_t cards = std::min(cases.size(), urgent ? kMostDescribed : kMostDrawn);
+  const bool is_urgent = standing <= Standing::kError;
+  const bool is_pass = standing == Standing::kPass;
+  const size_t open = is_urgent ? kOpenFailures : is_pass || cases.size() == 1 ? 1 : 0;
+  const size_t cards = std::min(cases.size(), is_urgent ? kMostDescribed
+                                              : is_pass ? kMostDrawn
+                                                        : kMostOthers);
   for (size_t i = 0; i < cards; ++i) {
     html += Card(*cases[i], i < open         ? Depth::kOpen
                             : i < kMostDrawn ? Depth::kDrawn
@@ -155,7 +160,7 @@ std::string HtmlReport(const RunRecord& run) {
   std::string sections;
   for (const Standing standing : AllOf<Standing>()) {
     const Cases cases = CasesThatAre(standing, run.results);
-    if (!cases.empty()) sections += Section(standing, cases, sections.empty());
+    if (!cases.empty()) sections += Section(standing, cases);
   }
   return Text(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">

@@ -10,7 +10,7 @@ namespace lastbit {
 namespace {
 
 constexpr int kWidth = 460;
-constexpr int kLeft = 50;  // Of the area inside the axes.
+constexpr int kLeft = 58;  // Of the area inside the axes.
 constexpr int kRight = kWidth - 12;
 constexpr int kTop = 8;
 
@@ -55,21 +55,43 @@ std::string Framed(std::string_view title, std::string_view remark, double heigh
       title, remark, kWidth, height, drawing);
 }
 
-// Cells on a grid of unit squares. Each colour is one path, and each run of it one stroke.
-std::string Cells(std::span<const std::string_view> colours, int64_t columns) {
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The place and size of a grid's first cell.
+struct Cell {
+  double x;
+  double y;
+  double width;
+  double height;
+};
+
+// Each colour is one path, and each run of it in a row one stroke. Large cells are ruled apart.
+std::string Cells(std::span<const std::string_view> colours, int64_t columns, const Cell& cell) {
   std::map<std::string_view, std::string> paths;
   for (int64_t start = 0, end = 1; start < std::ssize(colours); start = end++) {
     while (end < std::ssize(colours) && end % columns != 0 && colours[end] == colours[start]) ++end;
     paths[colours[start]] += Text("M{} {}h{}", start % columns, start / columns, end - start);
   }
-  std::string drawing = R"svg(<g transform="translate(0 .5)" shape-rendering="crispEdges">)svg";
+  std::string drawing = Text(
+      R"svg(<g transform="matrix({:.4f} 0 0 {:.4f} {} {:.2f})" shape-rendering="crispEdges">)svg",
+      cell.width, cell.height, cell.x, cell.y + cell.height / 2);
   for (const auto& [colour, path] : paths) {
     drawing += Text(R"(<path stroke="{}" d="{}"/>)", colour, path);
   }
-  return drawing + "</g>";
+  if (std::min(cell.width, cell.height) < 8) return drawing + "</g>";
+  const int64_t rows = DivideUp(std::ssize(colours), columns);
+  std::string rules;
+  for (int64_t x = 1; x < columns; ++x) rules += Text("M{} -.5v{}", x, rows);
+  for (int64_t y = 1; y < rows; ++y) rules += Text("M0 {}.5h{}", y - 1, columns);
+  return drawing +
+         Text(R"(<path stroke="#fff" vector-effect="non-scaling-stroke" d="{}"/></g>)", rules);
 }
 
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// Paler than a badge where the case needs no attention.
+std::string_view SquareColour(Standing standing) {
+  if (standing == Standing::kPass) return "#8fd0ab";
+  return standing == Standing::kSkipped ? "#d5d9df" : ColourOf(standing);
+}
 
 // The smallest of 1, 2, 5, 10, 20, ... that crosses `count` in at most `most` steps.
 int64_t TickStep(int64_t count, int64_t most) {
@@ -93,7 +115,7 @@ std::string ShadeLegend(double y) {
 }
 
 std::string PowerOfTen(int exponent) {
-  if (exponent >= 3 && exponent < 9) {
+  if (exponent >= 3) {
     return Text("{:g}{}", std::pow(10.0, exponent % 3), exponent < 6 ? 'k' : 'M');
   }
   return Text("{:g}", std::pow(10.0, exponent));
@@ -109,7 +131,7 @@ class LogAxis {
     has_zero_ = has_zero_ || value == 0;
     has_infinity_ = has_infinity_ || !std::isfinite(value);
     if (value == 0 || !std::isfinite(value)) return;
-    const double exponent = std::clamp(std::log10(value), -4.0, 9.0);
+    const double exponent = std::clamp<double>(std::log10(value), kLowestDecade, kHighestDecade);
     low_ = std::min(low_, static_cast<int>(std::floor(exponent)));
     high_ = std::max(high_, static_cast<int>(std::ceil(exponent)));
   }
@@ -127,15 +149,22 @@ class LogAxis {
     std::vector<std::pair<double, std::string>> ticks;
     if (has_zero_) ticks.emplace_back(from_, "0");
     if (has_infinity_) ticks.emplace_back(to_, "&infin;");
-    const int64_t step = DivideUp(high_ - low_, 7);
+    const int step = high_ - low_ > 7 ? 3 : 1;
     for (int exponent = low_; exponent <= high_; ++exponent) {
       if (exponent % step != 0) continue;
-      ticks.emplace_back(Place(std::pow(10.0, exponent)), PowerOfTen(exponent));
+      const char* beyond = exponent == kLowestDecade    ? "&le;"
+                           : exponent == kHighestDecade ? "&ge;"
+                                                        : "";
+      ticks.emplace_back(Place(std::pow(10.0, exponent)), beyond + PowerOfTen(exponent));
     }
     return ticks;
   }
 
  private:
+  // Whatever lies beyond is drawn at the end.
+  static constexpr int kLowestDecade = -3;
+  static constexpr int kHighestDecade = 6;
+
   double from_;
   double to_;
   int low_;
@@ -185,8 +214,7 @@ std::string HeatMap(const CaseResult& result) {
   const double across = static_cast<double>(kRight - kLeft) / columns;
   const double down = height / rows;
   const double bottom = kTop + height;
-  std::string drawing = Text(R"svg(<g transform="translate({} {}) scale({:.4f} {:.4f})">{}</g>)svg",
-                             kLeft, kTop, across, down, Cells(colours, columns));
+  std::string drawing = Cells(colours, columns, {kLeft, kTop, across, down});
   for (int64_t token = 0; token < tokens; token += TickStep(tokens, 10)) {
     drawing += Label(kLeft + (token + 0.5) / cell_tokens * across, bottom + 14, "middle",
                      std::to_string(token));
@@ -272,23 +300,17 @@ std::string VerdictMap(std::span<const CaseResult> results) {
   if (results.size() < 2) return "";
   const auto square = static_cast<int64_t>(std::sqrt(2.2 * static_cast<double>(results.size())));
   const int64_t columns = std::max<int64_t>(square, 20);
-  const int64_t rows = DivideUp(std::ssize(results), columns);
   std::vector<std::string_view> colours;
-  for (const CaseResult& result : results) {
-    const Standing standing = StandingOf(result);
-    colours.push_back(standing == Standing::kPass      ? "#8fd0ab"
-                      : standing == Standing::kSkipped ? "#d5d9df"
-                                                       : ColourOf(standing));
-  }
-  std::string gaps;
-  for (int64_t x = 1; x < columns; ++x) gaps += Text("M{} 0v{}", x, rows);
-  for (int64_t y = 1; y < rows; ++y) gaps += Text("M0 {}h{}", y, columns);
+  for (const CaseResult& result : results) colours.push_back(SquareColour(StandingOf(result)));
   const double side = static_cast<double>(kWidth) / columns;
-  return Framed("Verdicts", "A square for each case, in the order of the run.",
-                kTop + rows * side + 1,
-                Text(R"svg(<g transform="translate(0 {}) scale({:.4f})">{})svg"
-                     R"(<path stroke="#fff" stroke-width=".12" d="{}"/></g>)",
-                     kTop, side, Cells(colours, columns), gaps));
+  std::string key = "A square for each case, in order:";
+  for (const Standing standing : AllOf<Standing>()) {
+    if (std::ranges::count(results, standing, StandingOf) == 0) continue;
+    key += Text(R"( <span style="color:{}">&#9632;</span>&nbsp;{})", SquareColour(standing),
+                Name(standing));
+  }
+  return Framed("Verdicts", key, kTop + DivideUp(std::ssize(results), columns) * side + 1,
+                Cells(colours, columns, {0, kTop, side, side}));
 }
 
 }  // namespace lastbit

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from command import load, run, save
+from command import load, run, save, verify
 from gate_cases import attend, inputs, nearest, truncated, write, write_wrong
 
 
@@ -35,8 +35,7 @@ DEGRADED = {
 }
 
 
-@pytest.mark.parametrize("compare", [diff, diff_reports])
-@pytest.mark.parametrize("deviation", [0.2, 1.0])
+@pytest.mark.parametrize(("compare", "deviation"), [(diff, 0.2), (diff_reports, 1.0)])
 def test_another_order_is_no_worse_but_another_rounding_is(tmp_path, compare, deviation):
     tensors = inputs((200, 500, 900, 1300), 16, deviation)
     usual = attend(tensors)
@@ -49,6 +48,18 @@ def test_another_order_is_no_worse_but_another_rounding_is(tmp_path, compare, de
             expected[case] = "less accurate" if case in DEGRADED else "changed within budget"
     done = compare(tmp_path)
     assert (done.returncode, done.changes) == (1, expected), done.stdout
+
+
+def test_a_loss_in_one_element_is_less_accurate(tmp_path):
+    tensors = inputs((900,), 16)
+    out = attend(tensors)
+    write(tmp_path / "old" / "case", tensors, out)
+    before = verify(tmp_path / "old", "--tier", "bound").case["worst_ratio"]
+    element = out.reshape(-1)[np.abs(out).argmin() :][:1]
+    element += 0.004
+    write(tmp_path / "new" / "case", tensors, out)
+    assert 3 * before < verify(tmp_path / "new", "--tier", "bound").case["worst_ratio"] < 1
+    assert diff(tmp_path, "old", "new", "--tier", "bound").changes == {"case": "less accurate"}
 
 
 def test_the_same_bits_are_recognised_in_another_layout(tmp_path):

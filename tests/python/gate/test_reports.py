@@ -136,10 +136,14 @@ def test_a_kernels_message_stays_text(tmp_path):
     pytest.importorskip("torch")
     message = HOSTILE + "\n\n</pre></details>\n```\n# heading"
     (tmp_path / "rude.py").write_text(
-        f"def attention(q, kv_cache, block_table, seq_lens, sm_scale): raise OSError({message!a})"
+        "def attention(q, kv_cache, block_table, seq_lens, sm_scale):\n"
+        f"    print({message!a}, 'é' * 99999, flush=True)\n"
+        f"    raise OSError({message!a})\n"
     )
     flags = ["--kernel", "rude.py:attention", "--device", "cpu", "--python", sys.executable]
     done = report(tmp_path, write(tmp_path / "case"), *flags)
     assert done.returncode == 1
     assert_stays_text(done, VISIBLE, "</pre></details>")
     assert "h1" not in done.markdown.tags
+    assert "\x1b" not in done.stderr
+    assert "é" * 99999 in done.stderr
