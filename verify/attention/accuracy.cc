@@ -4,13 +4,11 @@
 
 #include "support/parallel.h"
 #include "verify/attention/budget/oracle.h"
-#include "verify/gate/digest.h"
+#include "verify/spread.h"
 
 namespace lastbit {
 namespace {
 
-constexpr int64_t kSlightKeys = 1 << 15;  // Over all tiles, unless the case is far larger.
-constexpr int64_t kSlightShare = 32;
 constexpr int kMostHeavyKeys = 32;
 constexpr int kSmallestTile = 16;
 constexpr double kUnsampledUnderflow = 0.1;
@@ -219,7 +217,13 @@ class TileMeter {
   Array<double> means_;     // [channel][lane]
 };
 
-// Tiles from across the range of lengths. Where not all can be afforded, the longest go first.
+// How many of a case's `total` keys a slight sample may read: any case can afford a few
+// milliseconds, and a large one a small share of its time.
+int64_t SlightKeys(int64_t total) {
+  return total <= 1 << 17 ? 1 << 15 : std::max<int64_t>(1 << 13, total / 32);
+}
+
+// Tiles from across the range of lengths. Where not all can be afforded, the longest are left out.
 std::vector<RowTile> SampleTiles(const AttentionProblem& problem, int64_t most, Effort effort) {
   std::vector<RowTile> tiles = RowTiles(problem);
   std::erase_if(tiles, [](const RowTile& tile) { return tile.length < 2; });
@@ -227,7 +231,7 @@ std::vector<RowTile> SampleTiles(const AttentionProblem& problem, int64_t most, 
                    [](const RowTile& a, const RowTile& b) { return a.length < b.length; });
   int64_t total = 0;
   for (const RowTile& tile : tiles) total += tile.length;
-  int64_t keys = effort == Effort::kThorough ? total : std::max(kSlightKeys, total / kSlightShare);
+  int64_t keys = effort == Effort::kThorough ? total : SlightKeys(total);
   std::vector<RowTile> sample;
   for (const int64_t i : Spread(std::ssize(tiles), most)) {
     keys -= tiles[i].length;

@@ -5,6 +5,7 @@
 
 #include "verify/attention/judge.h"
 #include "verify/attention/wording.h"
+#include "verify/spread.h"
 
 namespace lastbit {
 namespace {
@@ -35,11 +36,15 @@ std::vector<Dequantization> LikeliestFormsFirst(const AttentionProblem& problem,
   std::vector<Dequantization> forms = DequantizationsToTry(contract, problem);
   if (forms.size() > 1) DropOverflowingForms(problem, tiles, forms, threads);
   if (forms.size() == 1) return forms;
-  constexpr size_t kSampleSize = 4;
-  std::vector<RowTile> sample;
+  std::vector<const RowTile*> with_keys;
   for (const RowTile& tile : tiles) {
-    if (tile.length > 0 && sample.size() < kSampleSize) sample.push_back(tile);
+    if (tile.length > 0) with_keys.push_back(&tile);
   }
+  // Spread out, since the first tiles may all be of one token whose list holds nothing but holes.
+  constexpr int64_t kSampleSize = 4;
+  std::vector<RowTile> sample;
+  for (const int64_t i : Spread(std::ssize(with_keys), kSampleSize))
+    sample.push_back(*with_keys[i]);
   std::array<double, NamesOf(Dequantization{}).size()> ratios = {};
   for (const Dequantization form : forms) {
     const Judgement judged = Judge(problem, sample, outputs, {contract, form, tier}, {threads});

@@ -7,6 +7,7 @@
 #include "verify/gate/digest.h"
 #include "verify/live/dialects.h"
 #include "verify/profile/profile.h"
+#include "verify/spread.h"
 
 namespace lastbit {
 namespace {

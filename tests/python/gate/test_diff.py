@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from command import load, run, save, verify
@@ -60,6 +61,21 @@ def test_a_loss_in_one_element_is_less_accurate(tmp_path):
     write(tmp_path / "new" / "case", tensors, out)
     assert 3 * before < verify(tmp_path / "new", "--tier", "bound").case["worst_ratio"] < 1
     assert diff(tmp_path, "old", "new", "--tier", "bound").changes == {"case": "less accurate"}
+
+
+def test_an_empty_first_token_does_not_decide_which_reference_accuracy_is_measured_from(tmp_path):
+    usual = inputs((200, 200), 64, 0.2)
+    cache = (usual["kv_cache"].astype(np.float32) / 0.013).astype(ml_dtypes.float8_e4m3fn)
+    out = attend(usual | {"kv_cache": nearest(cache.astype(np.float32) * np.float32(0.013))})
+    out[0] = 0
+    tensors = {
+        "q": usual["q"],
+        "kv_cache": cache,
+        "kv_scale": np.float32([0.013]),
+        "topk_indices": np.array([[-1] * 200, range(200, 400)]),
+    }
+    done = verify(write(tmp_path / "case", tensors, out), "--tier", "bound")
+    assert (done.returncode, done.case["dequantization"]) == (0, "rounded")
 
 
 def test_the_same_bits_are_recognised_in_another_layout(tmp_path):
