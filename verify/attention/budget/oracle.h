@@ -121,9 +121,11 @@ PerLane<double> LargestOverKeys(const TileOracle& oracle, const Value& value) {
       PerLane<double> own = tops[chunk];
       for (int64_t position = begin; position < end; ++position) {
         const KeyScores key = oracle.ScoresAt(position);
+        PerLane<double> values;
 #pragma omp simd
-        for (int lane = 0; lane < kTileRows; ++lane)
-          own[lane] = Larger(value(key, lane), own[lane]);
+        for (int lane = 0; lane < kTileRows; ++lane) values[lane] = value(key, lane);
+#pragma omp simd
+        for (int lane = 0; lane < kTileRows; ++lane) own[lane] = Larger(values[lane], own[lane]);
       }
       tops[chunk] = own;
     });

@@ -212,7 +212,8 @@ void MultiplyFloats(const LaneProduct& shape, const float* left, const float* ri
   if (MultiplyAs<OverElements<32>, Decoder<kWidePanel, true, false>>(shape, left, right, sums,
                                                                      job) ||
       MultiplyAs<OverElements<16>>(shape, left, right, sums, job) ||
-      MultiplyAs<OverKeys<16>>(shape, left, right, sums, job)) {
+      MultiplyAs<OverKeys<16>>(shape, left, right, sums, job) ||
+      MultiplyAs<OverKeys<32>>(shape, left, right, sums, job)) {
     return;
   }
   if (shape.lanes % (2 * kFloatLanes) == 0)
