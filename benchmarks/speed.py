@@ -5,7 +5,9 @@ are already in memory.
 """
 
 import argparse
+import importlib
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -77,6 +79,17 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def mmasim_rate() -> float:
+    """Multiply-accumulates a second on Hopper's bf16 wgmma, at the best of its shapes."""
+    wgmma = importlib.import_module("mmasim.nv_ptx").WGMMA
+    rates = []
+    for n in (16, 64, 256):
+        instruction = wgmma("Hopper", f"m64n{n}k16.f32.bf16.bf16")
+        operands = torch.randn(64, 16).bfloat16(), torch.randn(16, n).bfloat16(), torch.randn(64, n)
+        rates.append(64 * n * 16 / min(timed(partial(instruction, *operands)) for _ in range(20)))
+    return max(rates)
+
+
 def peak_heap_mb(command: list[str]) -> float:
     """Samples resident memory that no file backs."""
     peak = 0
@@ -97,6 +110,9 @@ def main() -> None:
     parser.add_argument("--cache", choices=["bf16", "fp8", "mxfp4"], default="bf16")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--mmasim", action="store_true", help="also time that package's matrix unit"
+    )
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     case = make_case(options.requests, options.keys, options.heads, options.cache)
@@ -122,6 +138,7 @@ def main() -> None:
         work: dict[str, Callable[[], object]] = {
             "plain": partial(reference, case, False),
             "with budget": partial(reference, case, True),
+            "copy": partial(shutil.copyfile, path, path + ".out"),
         }
         for name, (command, _) in commands.items():
             work[name] = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
@@ -129,17 +146,26 @@ def main() -> None:
         best = dict.fromkeys(work, float("inf"))
         for _ in range(options.repeats):
             for name, job in work.items():
-                if name == "emulate":
+                if name in ("copy", "emulate"):
                     Path(path + ".out").unlink(missing_ok=True)
                 best[name] = min(best[name], timed(job))
 
         for peer in ("plain", "with budget"):
             print(f"{'PyTorch fp64, ' + peer:28} {best[peer]:6.3f} s")
+        print(f"{'Copying the file':28} {best['copy']:6.3f} s")
         for name, (command, peer) in commands.items():
             print(
                 f"{name:28} {best[name]:6.3f} s  {best[peer] / best[name]:5.1f} times "
                 f"PyTorch {peer:12} {peak_heap_mb(command):4.0f} MB"
             )
+
+    products = options.requests * options.keys * options.heads * (576 + 512)
+    rate = products / best["verify --tier exact"]
+    print(f"The replay does {rate / options.threads / 1e9:.1f} G multiply-accumulates/s a core.")
+    if options.mmasim:
+        peer_rate = mmasim_rate()
+        each = peer_rate / options.threads / 1e9
+        print(f"mmasim does {each:.3f}, which is 1/{rate / peer_rate:.0f} of that.")
 
 
 if __name__ == "__main__":
