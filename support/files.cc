@@ -1,14 +1,16 @@
 #include "support/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <deque>
 #include <filesystem>
+#include <set>
 #include <system_error>
 
 #include "support/descriptor.h"
@@ -65,9 +67,11 @@ bool WriteAll(int descriptor, std::string_view bytes) {
 
 bool WritePieces(const std::string& path, int flags, std::span<const std::string_view> pieces) {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666));
+  // A network file system reports a full disk only when a descriptor is closed.
   return file.Number() >= 0 &&
          std::all_of(pieces.begin(), pieces.end(),
-                     [&](std::string_view piece) { return WriteAll(file.Number(), piece); });
+                     [&](std::string_view piece) { return WriteAll(file.Number(), piece); }) &&
+         close(dup(file.Number())) == 0;
 }
 
 // Something that is written to, and never replaced.
@@ -86,33 +90,46 @@ std::string FinalTarget(const std::string& path) {
 template <typename Create>
 void Replace(const std::string& path, const Create& create) {
   const std::string target = FinalTarget(path);
-  const std::string temporary = Text("{}.{}.part", target, getpid());
+  static std::atomic<int> count = 0;
+  const std::string temporary = RelativeTo(target, Text(".lastbit-{}-{}.part", getpid(), count++));
   const DeferredSignals deferred;
-  if (create(temporary) && rename(temporary.c_str(), target.c_str()) == 0) return;
+  if (create(temporary)) {
+    struct stat old {};
+    if (stat(target.c_str(), &old) == 0) chmod(temporary.c_str(), old.st_mode & 0777);
+    if (rename(temporary.c_str(), target.c_str()) == 0) return;
+  }
   const int cause = errno;
   unlink(temporary.c_str());
   errno = cause;
   RefuseWithErrno("write", path);
 }
 
-}  // namespace
-
-SharedBytes MapFile(const std::string& path) {
-  // O_NONBLOCK: opening a pipe by mistake must not hang.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status {};
-  if (file.Number() < 0 || fstat(file.Number(), &status) != 0) RefuseWithErrno("read", path);
-  if (!S_ISREG(status.st_mode)) Refuse("cannot read {}: it is not a regular file", path);
-  const auto size = static_cast<size_t>(status.st_size);
-  if (size == 0) return {};
-  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.Number(), 0);
-  if (start == MAP_FAILED) RefuseWithErrno("map", path);  // NOLINT(performance-no-int-to-ptr)
-#ifdef MADV_HUGEPAGE
-  madvise(start, size, MADV_HUGEPAGE);  // What is read in large pages is far quicker to map.
-#endif
-  return {{static_cast<const std::byte*>(start), size},
-          std::shared_ptr<void>(start, [size](void* mapped) { munmap(mapped, size); })};
+// Whether `link` leads to a folder that holds `folder`, and so much else besides.
+bool IsAbove(const fs::path& link, const fs::path& folder) {
+  std::error_code ignored;
+  const fs::path outer = fs::canonical(link, ignored);
+  const fs::path inner = fs::canonical(folder, ignored);
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
+
+// `text` starts with a byte-order mark. Windows PowerShell saves text so.
+std::string FromUtf16(std::string_view text, const std::string& path) {
+  const size_t high = text.front() == '\xFE' ? 0 : 1;
+  std::u16string units;
+  for (size_t i = 2; i + 1 < text.size(); i += 2) {
+    units += static_cast<char16_t>(static_cast<uint8_t>(text[i + high]) << 8 |
+                                   static_cast<uint8_t>(text[i + 1 - high]));
+  }
+  try {
+    // The standard library's one converter that is not deprecated.
+    const std::u8string converted = fs::path(units).u8string();
+    if (text.size() % 2 == 0) return {converted.begin(), converted.end()};
+  } catch (const fs::filesystem_error&) {
+  }
+  Refuse("cannot read {}: it starts as UTF-16 text, but is damaged", path);
+}
+
+}  // namespace
 
 std::string ReadTextFile(const std::string& path) {
   constexpr size_t kLargestText = size_t{256} << 20;
@@ -121,7 +138,10 @@ std::string ReadTextFile(const std::string& path) {
   if (file.bytes.size() > kLargestText) Refuse("cannot read {}: it is over 256 MiB", path);
   std::string_view text(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  return std::string(text);
+  const bool utf16 = text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
+  std::string copy = utf16 ? FromUtf16(text, path) : std::string(text);
+  RequireUnchanged(file.owner.get());
+  return copy;
 }
 
 std::unique_ptr<PendingFile> PendingFile::Open([[maybe_unused]] const std::string& path) {
@@ -161,6 +181,14 @@ void WriteFile(const std::string& path, std::span<const std::string_view> pieces
     if (!WritePieces(path, O_APPEND, pieces)) RefuseWithErrno("write", path);
     return;
   }
+  if (const std::unique_ptr<PendingFile> file = PendingFile::Open(path)) {
+    size_t offset = 0;
+    for (const std::string_view piece : pieces) {
+      file->Write(offset, piece);
+      offset += piece.size();
+    }
+    return file->Publish();
+  }
   Replace(path, [&](const std::string& temporary) {
     return WritePieces(temporary, O_CREAT | O_TRUNC, pieces);
   });
@@ -188,13 +216,29 @@ void MakeFolders(const std::string& path) {
 
 std::vector<std::string> ListFiles(const std::string& folder, std::string_view extension) {
   std::vector<std::string> paths;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string path = entry->path().string();
-    if (path.ends_with(extension) && !IsFolder(path)) paths.push_back(path);
+  std::set<std::pair<dev_t, ino_t>> visited;
+  // Links wait at the back, so that a folder is listed under its own name if it has one here.
+  for (std::deque<fs::path> waiting = {folder}; !waiting.empty();) {
+    const fs::path current = std::move(waiting.front());
+    waiting.pop_front();
+    struct stat status {};
+    if (stat(current.c_str(), &status) != 0) RefuseWithErrno("list", current);
+    if (!visited.emplace(status.st_dev, status.st_ino).second) continue;
+    std::error_code error;
+    for (fs::directory_iterator entry(current, error), end; !error && entry != end;
+         entry.increment(error)) {
+      const fs::path& path = entry->path();
+      const std::string name = path.filename();
+      if (IsFolder(path)) {
+        const bool is_link = entry->is_symlink(error);
+        if (is_link && IsAbove(path, folder)) continue;
+        waiting.insert(is_link ? waiting.end() : waiting.begin(), path);
+      } else if (name.ends_with(extension) && !name.starts_with("._")) {  // Those are macOS's.
+        paths.push_back(path);
+      }
+    }
+    if (error) Refuse("cannot list {}: {}", current.string(), error.message());
   }
-  if (error) Refuse("cannot list {}: {}", folder, error.message());
   std::sort(paths.begin(), paths.end());
   return paths;
 }

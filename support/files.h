@@ -16,9 +16,13 @@ struct SharedBytes {
   std::shared_ptr<const void> owner;
 };
 
+// If the file is later cut short, what is gone reads as zeros.
 SharedBytes MapFile(const std::string& path);
 
-// Drops a UTF-8 byte-order mark.
+// Refuses if `owner` is that of a mapped file which has since been written to or cut short.
+void RequireUnchanged(const void* owner);
+
+// As UTF-8, without its byte-order mark. A mark may also announce UTF-16.
 std::string ReadTextFile(const std::string& path);
 
 // A file that has no name until it is whole, so that nothing is left behind however the process
@@ -49,7 +53,8 @@ bool IsFolder(const std::string& path);
 bool Exists(const std::string& path);
 void MakeFolders(const std::string& path);
 
-// The files under `folder`, at any depth, whose names end in `extension`; sorted.
+// The files under `folder`, at any depth, whose names end in `extension`; sorted. A link to a
+// folder is followed, unless it leads back up or to one that is listed anyway.
 std::vector<std::string> ListFiles(const std::string& folder, std::string_view extension);
 
 // The file's name without its folder and its last extension.

@@ -9,8 +9,11 @@
 #include <exception>
 #include <mutex>
 #include <numeric>
+#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "support/interrupt.h"
 
 namespace lastbit {
 
@@ -27,9 +30,12 @@ void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>&
   std::mutex mutex;
   int64_t first_failed = count;
   std::exception_ptr failure;
+  const InterruptFlag flag = CurrentInterruptFlag();
   const auto work = [&] {
+    const InterruptScope scope(flag);
     for (int64_t i = next++; i < count; i = next++) {
       try {
+        ThrowIfInterrupted();
         task(i);
       } catch (...) {
         next = count;
@@ -43,7 +49,11 @@ void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>&
   };
   {
     std::vector<std::jthread> workers;
-    for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) workers.emplace_back(work);
+    try {
+      for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) workers.emplace_back(work);
+    } catch (const std::system_error&) {
+      // The system allows no more threads. Those that it gave do the same work.
+    }
     work();
   }
   if (failure) std::rethrow_exception(failure);
