@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "numerics/convert.h"
+#include "support/parallel.h"
 
 namespace lastbit {
 namespace {
@@ -11,47 +12,66 @@ namespace {
 // One tile on its way from keys to weights.
 struct Stage {
   KeyTile keys;
-  Array<float> weights;  // Scores and then unrounded weights, laid out [key][kTileRows].
-  Array<float> rounded;  // Padded to the depth of `keys`.
-  Lanes factor = {};     // a
+  Array<float> weights;      // Scores and then unrounded weights, laid out [key][kTileRows].
+  Array<float> rounded;      // Padded to the depth of `keys`.
+  Array<float> interleaved;  // The same in the order of the values, if that is another.
+  Lanes max = {};            // The tile's own, and then the running one.
+  Lanes factor = {};         // a
   std::array<int, kTileRows> reached = {};  // Whether the tile starts before the row's limit.
 };
 
-// Kept from split to split, since short splits would spend their time allocating.
-struct Workspace {
-  std::array<Stage, 2> stages;
-  Array<float> scratch;
+// One turn of the kernel's loop.
+struct Turn {
+  Stage first;
+  Lanes factor_before = {};  // That of each row's tile before.
+
+  // In a paired traversal only.
+  Stage second;
+  Stage rescaled;   // The weights of `first`, under the maximum of `second`.
+  Lanes both = {};  // The factor across the pair.
 };
 
+struct Columns {
+  int begin;
+  int end;
+};
+
+// Kept from split to split, since short splits would spend their time allocating.
+Array<float>& Scratch() {
+  thread_local Array<float> scratch;
+  return scratch;
+}
+
+// The loop runs in waves of turns. Only the running maximum passes from turn to turn in order:
+// threads share a wave's scores and weights by turn, and its products by column, so each sum keeps
+// the kernel's order. One thread takes one turn at a time.
 class SplitReplay {
  public:
   SplitReplay(const ReplaySetting& setting, const RowTile& rows, const Array<float>& queries,
-              const Split& split, Workspace& workspace)
+              const Split& split, int threads)
       : setting_(setting),
         recipe_(setting.recipe),
         rows_(rows),
         queries_(queries),
         split_(split),
+        threads_(threads),
         end_(std::min(split.end, rows.length)),
         columns_(setting.problem.value_width),
         checks_operands_(setting.requires_finite),
-        stages_(workspace.stages),
-        scratch_(workspace.scratch),
         sums_(recipe_.IsPaired() ? 2 : 1,
               RowSum(recipe_, setting.operands.values, setting.multiply)) {}
 
-  SplitState Run() {
+  SplitState Run(std::vector<Turn>& room) {
     if (split_.begin >= end_) return {};
     state_.max = AllLanes(recipe_.initial_max);
     state_.out.resize(static_cast<size_t>(columns_) * kTileRows);
     if (recipe_.accumulation == Accumulation::kFusedFinish) state_.last_tile = state_.out;
     const int64_t tiles = (end_ - split_.begin + split_.stride - 1) / split_.stride;
-    for (int64_t step = 0; step < tiles; step += recipe_.IsPaired() ? 2 : 1) {
-      if (recipe_.IsPaired()) {
-        AddPair(step);
-      } else {
-        AddTile(recipe_.traversal == Traversal::kBackward ? tiles - 1 - step : step);
-      }
+    const int64_t turns = recipe_.IsPaired() ? (tiles + 1) / 2 : tiles;
+    const int64_t wave = std::min(turns, WaveLength());
+    room.resize(wave);
+    for (int64_t first = 0; first < turns; first += wave) {
+      RunWave(std::span(room).first(std::min(wave, turns - first)), first, tiles);
     }
     for (const RowSum& sum : sums_) {
       const Lanes total = sum.Total();
@@ -64,6 +84,49 @@ class SplitReplay {
   }
 
  private:
+  // Long enough to repay starting threads, and at most a few hundred megabytes.
+  int64_t WaveLength() const {
+    constexpr int64_t kKeysPerThread = 4096;
+    constexpr int64_t kMostKeys = 1 << 16;
+    constexpr int kShortestTile = 32;  // A shorter one is padded.
+    if (threads_ == 1) return 1;
+    const int keys = std::max(recipe_.tile, kShortestTile) * (recipe_.IsPaired() ? 2 : 1);
+    return std::max<int64_t>(std::min(kKeysPerThread * threads_, kMostKeys) / keys, 1);
+  }
+
+  template <typename Task>
+  void Share(int64_t count, const Task& task) const {
+    if (threads_ > 1) return ParallelFor(count, threads_, task);
+    for (int64_t i = 0; i < count; ++i) task(i);
+  }
+
+  void RunWave(std::span<Turn> wave, int64_t first_turn, int64_t tiles) {
+    Share(std::ssize(wave), [&](int64_t i) {
+      const int64_t turn = first_turn + i;
+      if (recipe_.IsPaired()) {
+        Score(wave[i].first, 2 * turn);
+        Score(wave[i].second, 2 * turn + 1);
+      } else {
+        Score(wave[i].first, recipe_.traversal == Traversal::kBackward ? tiles - 1 - turn : turn);
+      }
+    });
+    for (Turn& turn : wave) Advance(turn);
+    Share(std::ssize(wave), [&](int64_t i) { Weigh(wave[i]); });
+
+    constexpr int kNarrowestShare = 16;
+    const int shares = std::clamp(columns_ / kNarrowestShare, 1, threads_);
+    Share(shares + 1, [&](int64_t task) {
+      const auto share = static_cast<int>(task);
+      for (const Turn& turn : wave) {
+        if (share == shares) {
+          AddToSums(turn);
+        } else {
+          AddToOutput(turn, {columns_ * share / shares, columns_ * (share + 1) / shares});
+        }
+      }
+    });
+  }
+
   bool SumsRounded() const {
     return recipe_.sum_rounded || recipe_.sum_terms == SumTerms::kMatrixUnit;
   }
@@ -78,7 +141,8 @@ class SplitReplay {
         scores);
   }
 
-  void ComputeScores(Stage& stage, int count, bool odd) {
+  void ComputeScores(Stage& stage, int count, bool odd) const {
+    Array<float>& scratch = Scratch();
     const int width = setting_.problem.qk_width;
     const int rope = setting_.problem.latent_width;
     const bool separate = recipe_.score_order == ScoreOrder::kSeparate;
@@ -90,11 +154,11 @@ class SplitReplay {
       const int next = part == recipe_.score_parts
                            ? width
                            : (separate ? rope : width) * (part + 1) / recipe_.score_parts;
-      if (part > 0) scratch_.assign(static_cast<size_t>(count) * kTileRows, 0.0F);
-      float* sums = part > 0 ? scratch_.data() : stage.weights.data();
+      if (part > 0) scratch.assign(static_cast<size_t>(count) * kTileRows, 0.0F);
+      float* sums = part > 0 ? scratch.data() : stage.weights.data();
       AddScores(stage, count, start + done, std::min(start + next, width), sums);
       AddScores(stage, count, std::max(start + done - width, 0), start + next - width, sums);
-      for (size_t i = 0; part > 0 && i < scratch_.size(); ++i) stage.weights[i] += scratch_[i];
+      for (size_t i = 0; part > 0 && i < scratch.size(); ++i) stage.weights[i] += scratch[i];
       done = next;
     }
   }
@@ -129,7 +193,24 @@ class SplitReplay {
     return largest;
   }
 
-  void UpdateMax(Stage& stage, const Lanes& largest) {
+  // Tile `index` of the split, which may lie past its end.
+  void Score(Stage& stage, int64_t index) const {
+    const int64_t first = split_.begin + index * split_.stride;
+    const auto count = static_cast<int>(std::clamp<int64_t>(end_ - first, 0, recipe_.tile));
+    stage.keys.Read(setting_.problem, recipe_, setting_.operands, rows_, first, count);
+    // A finite mask gives weight even to the places past the last key.
+    const size_t places = std::isfinite(recipe_.mask_score) && count > 0 ? recipe_.tile : count;
+    stage.weights.assign(places * kTileRows, 0.0F);
+    ComputeScores(stage, count, index % 2 == 1);
+    stage.max = Mask(stage, first);
+  }
+
+  void UpdateMax(Stage& stage) {
+    // Dequantising may overflow where the stored operands are finite, so this can return.
+    if (!stage.keys.IsFinite() && std::exchange(checks_operands_, false)) {
+      RequireFiniteOperands(setting_.problem, rows_, Dequantization::kExact);
+    }
+    const Lanes& largest = stage.max;
     for (int row = 0; row < kTileRows; ++row) {
       const float old_max = state_.max[row];
       const float rise = (largest[row] - old_max) * setting_.units.Factor(LseBase::kTwo);
@@ -138,35 +219,57 @@ class SplitReplay {
       stage.factor[row] =
           stage.reached[row] && !lazy ? setting_.units.Rescale(old_max, state_.max[row]) : 1;
     }
+    stage.max = state_.max;
   }
 
-  void RoundWeights(Stage& stage) const {
-    stage.rounded.assign(std::max(stage.weights.size(), size_t{kTileRows} * stage.keys.Depth()), 0);
+  void Advance(Turn& turn) {
+    const Lanes old_max = state_.max;
+    UpdateMax(turn.first);
+    if (recipe_.accumulation != Accumulation::kChained) {
+      turn.factor_before = state_.last_factor;
+      for (int row = 0; row < kTileRows; ++row) {
+        if (turn.first.reached[row]) state_.last_factor[row] = turn.first.factor[row];
+      }
+    }
+    if (!recipe_.IsPaired()) return;
+    UpdateMax(turn.second);
+    for (int row = 0; row < kTileRows; ++row) {
+      const bool direct = recipe_.traversal == Traversal::kPairedDirect && turn.second.reached[row];
+      turn.both[row] = direct ? setting_.units.Rescale(old_max[row], state_.max[row])
+                              : turn.first.factor[row] * turn.second.factor[row];
+    }
+    FlushIf(recipe_, turn.both);
+  }
+
+  void RoundWeights(Stage& stage, int depth) const {
+    stage.rounded.assign(std::max(stage.weights.size(), size_t{kTileRows} * depth), 0);
     for (size_t i = 0; i < stage.weights.size(); ++i) {
       stage.rounded[i] = stage.weights[i] * recipe_.weight_scale;
     }
     const Format& format = setting_.operands.weights;
     const Overflow overflow = format.Bits() == 8 ? Overflow::kSaturate : Overflow::kNonFinite;
     RoundArray(stage.rounded, format, recipe_.weight_rounding, overflow);
+    if (!recipe_.interleave_values) return;
+    stage.interleaved.resize(static_cast<size_t>(depth) * kTileRows);
+    for (ptrdiff_t key = 0; key < depth; ++key) {
+      std::copy_n(&stage.rounded[key * kTileRows], kTileRows,
+                  &stage.interleaved[InterleavedIndex(key) * kTileRows]);
+    }
   }
 
-  // Tile `index` of the split, which may lie past its end.
-  void ComputeWeights(Stage& stage, int64_t index) {
-    const int64_t first = split_.begin + index * split_.stride;
-    const auto count = static_cast<int>(std::clamp<int64_t>(end_ - first, 0, recipe_.tile));
-    stage.keys.Read(setting_.problem, recipe_, setting_.operands, rows_, first, count);
-    // Dequantising may overflow where the stored operands are finite, so this can return.
-    if (!stage.keys.IsFinite() && std::exchange(checks_operands_, false)) {
-      RequireFiniteOperands(setting_.problem, rows_, Dequantization::kExact);
-    }
-    // A finite mask gives weight even to the places past the last key.
-    const size_t places = std::isfinite(recipe_.mask_score) && count > 0 ? recipe_.tile : count;
-    stage.weights.assign(places * kTileRows, 0.0F);
-    ComputeScores(stage, count, index % 2 == 1);
-    UpdateMax(stage, Mask(stage, first));
-    setting_.units.WeightArguments(state_.max, stage.weights);
+  void ComputeWeights(Stage& stage) const {
+    setting_.units.WeightArguments(stage.max, stage.weights);
     ExpArray(recipe_.exp, stage.weights);
-    RoundWeights(stage);
+    RoundWeights(stage, stage.keys.Depth());
+  }
+
+  void Weigh(Turn& turn) const {
+    ComputeWeights(turn.first);
+    if (!recipe_.IsPaired()) return;
+    ComputeWeights(turn.second);
+    turn.rescaled.weights = turn.first.weights;
+    Scale(turn.second.factor, turn.rescaled.weights);
+    RoundWeights(turn.rescaled, turn.first.keys.Depth());
   }
 
   std::span<const float> Summed(const Stage& stage) const {
@@ -178,39 +281,46 @@ class SplitReplay {
     FlushIf(recipe_, values);
   }
 
-  // out += the stage's rounded weights times its values, from the column `first` on.
-  void AddValues(const Stage& stage, int first, std::span<float> out) {
-    const int depth = stage.keys.Depth();
-    if (depth == 0 || out.empty()) return;
-    const float* weights = stage.rounded.data();
-    if (recipe_.interleave_values) {
-      interleaved_.resize(static_cast<size_t>(depth) * kTileRows);
-      for (ptrdiff_t key = 0; key < depth; ++key) {
-        std::copy_n(weights + key * kTileRows, kTileRows,
-                    &interleaved_[InterleavedIndex(key) * kTileRows]);
-      }
-      weights = interleaved_.data();
-    }
+  void AddToSums(const Turn& turn) {
+    sums_[0].Update(turn.first.factor, Summed(turn.first));
+    if (!recipe_.IsPaired()) return;
+    sums_[0].Scale(turn.second.factor);
+    sums_[1].Update(turn.both, Summed(turn.second));
+  }
+
+  static std::span<float> Part(Array<float>& out, Columns columns) {
+    return std::span(out).subspan(size_t{kTileRows} * columns.begin,
+                                  size_t{kTileRows} * (columns.end - columns.begin));
+  }
+
+  // out += the rounded weights of `stage` times the values of `keys`, from the column `first` on.
+  void AddValues(const Stage& stage, const KeyTile& keys, int first, std::span<float> out) const {
+    if (keys.Depth() == 0 || out.empty()) return;
+    const Array<float>& weights = recipe_.interleave_values ? stage.interleaved : stage.rounded;
     const Instruction& instruction = setting_.operands.values;
     setting_.multiply(
-        {instruction.unit, instruction.operands, weights, stage.keys.Values() + first, 1,
-         stage.keys.ValueStride(), depth, static_cast<int>(out.size() / kTileRows)},
+        {instruction.unit, instruction.operands, weights.data(), keys.Values() + first, 1,
+         keys.ValueStride(), keys.Depth(), static_cast<int>(out.size() / kTileRows)},
         out.data());
   }
 
   // Adds a tile's own product to O outside the matrix unit.
-  void AddSeparately(const Stage& stage) {
-    scratch_.assign(state_.out.size(), 0.0F);
-    AddValues(stage, 0, scratch_);
+  void AddSeparately(const Turn& turn, Columns columns) {
+    const Stage& stage = turn.first;
+    const std::span<float> own = Part(state_.out, columns);
+    Array<float>& scratch = Scratch();
+    scratch.assign(own.size(), 0.0F);
+    AddValues(stage, stage.keys, columns.begin, scratch);
     const bool deferred = recipe_.accumulation == Accumulation::kFusedFinish;
     const bool fused = recipe_.accumulation != Accumulation::kUnfused;
-    const Lanes factor = deferred ? state_.last_factor : stage.factor;
+    const Lanes factor = deferred ? turn.factor_before : stage.factor;
     const auto reached = stage.reached;
+    float* terms = deferred ? Part(state_.last_tile, columns).data() : scratch.data();
     Vectorized([&] {
-      for (size_t first = 0; first < scratch_.size(); first += kTileRows) {
-        float* out = &state_.out[first];
-        const float* product = &scratch_[first];
-        float* added = deferred ? &state_.last_tile[first] : &scratch_[first];
+      for (size_t first = 0; first < scratch.size(); first += kTileRows) {
+        float* out = &own[first];
+        const float* product = &scratch[first];
+        float* added = terms + first;
 #pragma omp simd
         for (int row = 0; row < kTileRows; ++row) {
           const float old = out[row];
@@ -223,52 +333,33 @@ class SplitReplay {
         }
       }
     });
-    for (int row = 0; row < kTileRows; ++row) {
-      if (stage.reached[row]) state_.last_factor[row] = stage.factor[row];
-    }
-    FlushIf(recipe_, state_.out);
+    FlushIf(recipe_, own);
   }
 
-  void AddTile(int64_t index) {
-    Stage& stage = stages_[0];
-    ComputeWeights(stage, index);
-    sums_[0].Update(stage.factor, Summed(stage));
-    if (recipe_.accumulation != Accumulation::kChained) return AddSeparately(stage);
-    Scale(stage.factor, state_.out);
-    AddValues(stage, 0, state_.out);
-  }
-
-  // Two groups of threads each own one tile of the pair, its sum, and half of the columns. Each
-  // starts on its own tile's weights, and then takes the other's.
-  void AddPair(int64_t index) {
-    auto& [first, second] = stages_;
-    const Lanes old_max = state_.max;
-    ComputeWeights(first, index);
-    ComputeWeights(second, index + 1);
-    Lanes both;
-    for (int row = 0; row < kTileRows; ++row) {
-      const bool direct = recipe_.traversal == Traversal::kPairedDirect && second.reached[row];
-      both[row] = direct ? setting_.units.Rescale(old_max[row], state_.max[row])
-                         : first.factor[row] * second.factor[row];
-    }
-    FlushIf(recipe_, both);
-    sums_[0].Update(first.factor, Summed(first));
-    sums_[0].Scale(second.factor);
-    sums_[1].Update(both, Summed(second));
-
-    const int half = columns_ / 2;
-    const std::span<float> left = std::span(state_.out).first(size_t{kTileRows} * half);
-    const std::span<float> right = std::span(state_.out).subspan(left.size());
+  // Two groups of the kernel's threads each own one tile of the pair, its sum, and half of the
+  // columns. Each starts on its own tile's weights, and then takes the other's.
+  void AddPair(const Turn& turn, Columns columns) {
+    const Stage& first = turn.first;
+    const Stage& second = turn.second;
+    const int half = std::clamp(columns_ / 2, columns.begin, columns.end);
+    const std::span<float> left = Part(state_.out, {columns.begin, half});
     Scale(first.factor, left);
-    AddValues(first, 0, left);
+    AddValues(first, first.keys, columns.begin, left);
     Scale(second.factor, left);
-    AddValues(second, 0, left);
+    AddValues(second, second.keys, columns.begin, left);
 
-    Scale(both, right);
-    AddValues(second, half, right);
-    Scale(second.factor, first.weights);
-    RoundWeights(first);
-    AddValues(first, half, right);
+    const std::span<float> right = Part(state_.out, {half, columns.end});
+    Scale(turn.both, right);
+    AddValues(second, second.keys, half, right);
+    AddValues(turn.rescaled, first.keys, half, right);
+  }
+
+  void AddToOutput(const Turn& turn, Columns columns) {
+    if (recipe_.IsPaired()) return AddPair(turn, columns);
+    if (recipe_.accumulation != Accumulation::kChained) return AddSeparately(turn, columns);
+    const std::span<float> own = Part(state_.out, columns);
+    Scale(turn.first.factor, own);
+    AddValues(turn.first, turn.first.keys, columns.begin, own);
   }
 
   const ReplaySetting& setting_;
@@ -276,12 +367,10 @@ class SplitReplay {
   const RowTile& rows_;
   const Array<float>& queries_;
   const Split& split_;
+  int threads_;
   int64_t end_;
   int columns_;
   bool checks_operands_;
-  std::array<Stage, 2>& stages_;
-  Array<float>& scratch_;
-  Array<float> interleaved_;
   std::vector<RowSum> sums_;
   SplitState state_;
 };
@@ -289,9 +378,10 @@ class SplitReplay {
 }  // namespace
 
 SplitState ReplaySplit(const ReplaySetting& setting, const RowTile& rows,
-                       const Array<float>& queries, const Split& split) {
-  thread_local Workspace workspace;
-  return SplitReplay(setting, rows, queries, split, workspace).Run();
+                       const Array<float>& queries, const Split& split, int threads) {
+  thread_local std::vector<Turn> kept;  // Like the scratch. A long wave is too large to keep.
+  std::vector<Turn> wave;
+  return SplitReplay(setting, rows, queries, split, threads).Run(threads == 1 ? kept : wave);
 }
 
 }  // namespace lastbit

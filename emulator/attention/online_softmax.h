@@ -32,6 +32,6 @@ struct SplitState {
 
 // A row's result does not depend on the other rows: tiles past its causal limit leave it as it is.
 SplitState ReplaySplit(const ReplaySetting& setting, const RowTile& rows,
-                       const Array<float>& queries, const Split& split);
+                       const Array<float>& queries, const Split& split, int threads = 1);
 
 }  // namespace lastbit

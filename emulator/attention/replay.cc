@@ -35,8 +35,15 @@ AttentionOutputs Replayer::Run(const RowTile& tile, int threads) const {
   }
   const std::vector<Split>& splits = SplitsOf(tile);
   std::vector<SplitState> states(splits.size());
-  ParallelFor(std::ssize(splits), threads,
-              [&](int64_t i) { states[i] = ReplaySplit(setting_, tile, queries, splits[i]); });
+  std::vector<int64_t> costs;
+  for (const Split& split : splits) {
+    const int64_t span = std::max<int64_t>(std::min(split.end, tile.length) - split.begin, 0);
+    costs.push_back(span * setting_.recipe.tile / split.stride * kTileRows *
+                    (problem.qk_width + problem.value_width));
+  }
+  ForEachTask(costs, {threads}, [&](int64_t i, int own_threads) {
+    states[i] = ReplaySplit(setting_, tile, queries, splits[i], own_threads);
+  });
 
   const size_t width = problem.value_width;
   AttentionOutputs outputs{std::vector<float>(tile.size * width), std::vector<float>(tile.size)};

@@ -121,6 +121,32 @@ TEST(Replay, MatchesItsSlowTwinOnEveryTargetAndThreadCount) {
   }
 }
 
+TEST(Replay, ThreadsThatShareOneLongSplitKeepItsBits) {
+  constexpr int64_t kKeys = 14001;  // Worth sharing, and more than one wave of three threads.
+  Random random(4);
+  Case source = SmallCase(random, kBf16, kBf16, false);
+  std::vector<int64_t> pages(kKeys / 100 + 3);
+  for (int64_t& page : pages) page = random.Between(0, 3);
+  source.tensors["kv_indptr"] = Integers({0, 1, std::ssize(pages) - 1, std::ssize(pages)});
+  source.tensors["kv_indices"] = Integers(pages);
+  source.tensors["seq_lens"] = Integers({2, kKeys, 7});
+  const AttentionProblem problem = ResolveAttention(source, {});
+  using enum Accumulation;
+  using enum Traversal;
+  for (const auto& [traversal, accumulation] :
+       {std::pair(kForward, kChained), std::pair(kBackward, kFusedFinish),
+        std::pair(kForward, kUnfused), std::pair(kPairedDirect, kChained)}) {
+    Recipe recipe = RandomRecipe(random);
+    recipe.split_plan = SplitPlan::kNone;
+    recipe.matrix_unit = MatrixUnit::kHopperWgmma;
+    recipe.traversal = traversal;
+    recipe.accumulation = accumulation;
+    recipe.interleave_values = traversal != kForward;
+    EXPECT_TRUE(SameBits(Replay(problem, recipe, {.threads = 3}), Replay(problem, recipe, {})))
+        << Name(traversal) << " " << Name(accumulation);
+  }
+}
+
 TEST(Replay, ARowDoesNotDependOnTheOthersInItsTile) {
   Random random(3);
   for (int trial = 0; trial < 100; ++trial) {

@@ -1,8 +1,10 @@
 #include "verify/attention/budget_verdict.h"
 
+#include <atomic>
 #include <cmath>
 #include <optional>
 
+#include "numerics/convert.h"
 #include "verify/attention/judge.h"
 #include "verify/attention/wording.h"
 #include "verify/spread.h"
@@ -10,21 +12,37 @@
 namespace lastbit {
 namespace {
 
+// Whether every key and value in use is, once dequantised.
+bool IsFinite(const AttentionProblem& problem, std::span<const RowTile> tiles, Dequantization form,
+              int threads) {
+  std::atomic<bool> finite = true;
+  ForEachTask(TileCosts(problem, tiles), {threads}, [&](int64_t i, int own_threads) {
+    ParallelFor(ChunkCount(tiles[i]), own_threads, [&](int64_t chunk) {
+      std::vector<float> key(problem.qk_width);
+      std::vector<float> value(problem.value_width);
+      const int64_t end = std::min((chunk + 1) * kChunkKeys, tiles[i].length);
+      for (int64_t position = chunk * kChunkKeys; position < end && finite; ++position) {
+        const int64_t row = KeyRow(problem, tiles[i], position);
+        if (row == kNoKey) continue;
+        PrefetchAhead(problem, tiles[i], problem.keys, position);
+        problem.keys.ReadOperands(row, form, problem.query_format, key);
+        problem.values.ReadOperands(row, form, problem.query_format, value);
+        if (std::isinf(LargestMagnitude(key)) || std::isinf(LargestMagnitude(value)))
+          finite = false;
+      }
+    });
+  });
+  return finite;
+}
+
 // A kernel that rounded its cache to infinity would have no finite output to judge. Only fp16 is
 // narrow enough for that to happen to values that fp32 holds.
 void DropOverflowingForms(const AttentionProblem& problem, std::span<const RowTile> tiles,
                           std::vector<Dequantization>& forms, int threads) {
   if (problem.query_format != kFp16) return;
   std::vector<Dequantization> finite = forms;
-  std::erase_if(finite, [&](Dequantization form) {
-    try {
-      ParallelFor(std::ssize(tiles), threads,
-                  [&](int64_t i) { RequireFiniteOperands(problem, tiles[i], form); });
-    } catch (const InputError&) {
-      return true;
-    }
-    return false;
-  });
+  std::erase_if(finite,
+                [&](Dequantization form) { return !IsFinite(problem, tiles, form, threads); });
   if (!finite.empty()) forms = finite;
 }
 
