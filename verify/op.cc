@@ -2,6 +2,8 @@
 
 #include <new>
 
+#include "emulator/case/case_file.h"
+#include "emulator/case/lse_layout.h"
 #include "verify/attention/attention_op.h"
 #include "verify/profile/profile.h"
 #include "verify/step/step.h"
@@ -44,6 +46,25 @@ void WeighEvidence(const Case& source, const Profile& profile, CaseResult& resul
   }
 }
 
+// The documented layout decides the verdict, but the user should know if the other would pass.
+void NoteOtherLseLayout(const Case& source, const Profile& profile, Tier tier, int threads,
+                        CaseResult& result) {
+  if (result.verdict != Verdict::kFail) return;
+  const std::optional<Case> other = WithOtherLseLayout(source);
+  try {
+    if (!other || OpNamed(source.OpName()).Verify(*other, profile, tier, {threads}).verdict ==
+                      Verdict::kFail) {
+      return;
+    }
+  } catch (const InputError&) {
+    return;  // Read the other way, a part that was empty is in use.
+  }
+  result.notes.emplace_back(
+      "With as many tokens as heads, the LSE's shape does not show its layout. Transposed, it "
+      "explains this failure. If the kernel means it so, set metadata 'lse_layout': "
+      "'heads-tokens' for [H,T] and [B,H,s_q], or 'tokens-heads' for [T,H] and [B,s_q,H].");
+}
+
 }  // namespace
 
 std::vector<std::string> OpNames() {
@@ -64,10 +85,14 @@ CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,
   CaseResult result;
   try {
     result = OpNamed(source.OpName()).Verify(source, profile, tier, execution);
+    NoteOtherLseLayout(source, profile, tier, execution.threads, result);
     if (tier == Tier::kExact) WeighEvidence(source, profile, result);
+    RequireUnchanged(source);
   } catch (const InputError& error) {
+    result = {};
     result.summary = error.what();
   } catch (const std::bad_alloc&) {
+    result = {};
     result.summary = "there is not enough memory to verify this case";
   }
   result.name = source.name;

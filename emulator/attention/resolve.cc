@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "emulator/attention/resolve_parts.h"
+#include "emulator/case/arrays.h"
+#include "emulator/case/lse_layout.h"
 
 namespace lastbit {
 namespace {
@@ -19,34 +21,27 @@ void ResolveSinks(const Case& source, AttentionProblem& problem) {
   }
 }
 
-// A misnamed LSE, sink or scale would otherwise change the verdict unseen.
 void NoteUnreadTensors(const Case& source, AttentionProblem& problem) {
-  constexpr std::string_view kShared =
-      " q q_nope q_pe q_scale kv_scale kv_indptr qo_indptr sinks kv_split_indptr kv_split_starts"
-      " out lse page_ids ";
-  constexpr std::string_view kExpanded = " k v k_scale v_scale ";
-  constexpr std::string_view kPaged =
-      " kv_cache ckv_cache kpe_cache ckv_scale kpe_scale block_table seq_lens kv_indices"
-      " kv_last_page_len topk_indices topk_length ";
-  const std::string_view own = source.OpName() == "attention" ? kExpanded : kPaged;
-  std::vector<std::string> unread;
-  for (const auto& [name, tensor] : source.tensors) {
-    const std::string word = Text(" {} ", name);
-    if (kShared.find(word) == std::string_view::npos && own.find(word) == std::string_view::npos) {
-      unread.push_back(Text("'{}'", name));
-    }
+  std::vector<std::string> known = {
+      "q",         "q_nope",    "q_pe",    "q_scale",         "kv_scale",
+      "kv_indptr", "qo_indptr", "sinks",   "kv_split_indptr", "kv_split_starts",
+      "out",       "lse",       "page_ids"};
+  if (source.OpName() == "attention") {
+    known.insert(known.end(), {"k", "v", "k_scale", "v_scale"});
+  } else {
+    known.insert(known.end(),
+                 {"kv_cache", "ckv_cache", "kpe_cache", "ckv_scale", "kpe_scale", "block_table",
+                  "seq_lens", "kv_indices", "kv_last_page_len", "topk_indices", "topk_length"});
   }
-  if (unread.empty()) return;
-  problem.notes.push_back(
-      Text("Not read, since {} has no such tensor: {}.", source.OpName(), Join(unread, ", ")));
+  if (const auto note = UnreadTensorsNote(source, known)) problem.notes.push_back(*note);
 }
 
-Format ResultFormat(std::string_view name, const Tensor& tensor) {
-  const Format* format = FormatOf(tensor.dtype);
-  if (format == nullptr || format->Bits() < 16) {
-    Refuse("tensor '{}' has dtype {}, but must be BF16, F16 or F32", name, Name(tensor.dtype));
-  }
-  return *format;
+// Requests may share pages, so a small file can describe any amount of work.
+void CheckSize(const AttentionProblem& problem) {
+  RequireAtMost(kMostValues, {problem.Rows(), problem.value_width}, "output values");
+  int64_t pairs = 0;
+  for (const Request& request : problem.requests) pairs += request.tokens * request.length;
+  RequireAtMost(kMostPairs, {pairs, problem.heads}, "pairs of a query row and a key");
 }
 
 void CheckOutShape(const Tensor& out, const AttentionProblem& problem) {
@@ -54,23 +49,17 @@ void CheckOutShape(const Tensor& out, const AttentionProblem& problem) {
   const Shape& shape = out.shape;
   const bool batched =
       out.Rank() == 4 && Shape{shape[0] * shape[1], shape[2], shape[3]} == expected;
-  if (shape != expected && !batched) RefuseShape("out", out, ShapeText(expected));
+  const bool flat = shape == Shape{problem.tokens, int64_t{problem.heads} * problem.value_width};
+  if (shape != expected && !batched && !flat) RefuseShape("out", out, ShapeText(expected));
 }
 
-// Whether the last two axes of `lse` are (head, token) rather than (token, head). Where sizes
-// cannot tell, it is [tokens, heads] with two axes and [batch, heads, queries] with three.
-bool HeadsComeFirst(const Tensor& lse, const AttentionProblem& problem) {
-  const Shape& shape = lse.shape;
-  if (lse.Size() == problem.Rows()) {
-    if (lse.Rank() == 3 && shape[1] == problem.heads) return true;
-    if ((lse.Rank() == 2 || lse.Rank() == 3) && shape.back() == problem.heads) return false;
-    if (lse.Rank() == 2 && shape[0] == problem.heads) return true;
-  }
-  RefuseShape("lse", lse, Text("[{}, {}]", problem.tokens, problem.heads));
-}
-
-Tensor SwapLastAxes(const Tensor& tensor) {
-  return Transposed(tensor, tensor.Rank() - 2, tensor.Rank() - 1);
+// Where sizes cannot tell, it is [tokens, heads] with two axes and [batch, heads, queries] with
+// more.
+LseLayout LayoutOfLse(const Case& source, const AttentionProblem& problem) {
+  const Tensor* lse = source.Find("lse");
+  const bool batched = lse != nullptr && lse->Rank() > 2;
+  return LseLayoutOf(source, "lse", problem.heads,
+                     batched ? LseLayout::kHeadsTokens : LseLayout::kTokensHeads);
 }
 
 }  // namespace
@@ -100,6 +89,7 @@ AttentionProblem ResolveAttention(const Case& source, const Conventions& convent
     ResolvePagedCache(source, problem, geometry);
     ResolvePagedRequests(source, geometry, conventions, problem);
   }
+  CheckSize(problem);
   ResolveSplits(source, problem);
   ResolveSinks(source, problem);
   NoteUnreadTensors(source, problem);
@@ -107,7 +97,7 @@ AttentionProblem ResolveAttention(const Case& source, const Conventions& convent
   problem.out_format = problem.query_format.Bits() >= 16 ? problem.query_format : kBf16;
   if (const Tensor* out = source.Find("out")) {
     CheckOutShape(*out, problem);
-    problem.out_format = ResultFormat("out", *out);
+    problem.out_format = WideFormat(*out, "out");
   }
   return problem;
 }
@@ -117,26 +107,22 @@ StoredOutputs ResolveOutputs(const Case& source, const AttentionProblem& problem
   CheckOutShape(out, problem);
   StoredOutputs stored;
   const RowAddresses rows(Reshaped(out, {problem.tokens, problem.heads, problem.value_width}));
-  stored.out.parts = {{"out", rows, ResultFormat("out", out), problem.value_width}};
+  stored.out.parts = {{"out", rows, WideFormat(out, "out"), problem.value_width}};
   if (const Tensor* lse = source.Find("lse")) {
-    stored.lse_format = ResultFormat("lse", *lse);
-    stored.lse = ReadFloats(HeadsComeFirst(*lse, problem) ? SwapLastAxes(*lse) : *lse, "lse");
+    stored.lse_format = WideFormat(*lse, "lse");
+    stored.lse =
+        ReadLse(source, "lse", LayoutOfLse(source, problem), problem.Rows(), problem.heads);
   }
   return stored;
 }
 
 Case WithOutputs(Case source, const AttentionProblem& problem, const AttentionOutputs& outputs) {
   const Tensor* out = source.Find("out");
-  const Tensor* lse = source.Find("lse");
   if (outputs.lse.empty()) {
     source.tensors.erase("lse");
-  } else if (lse != nullptr) {
-    const bool swapped = HeadsComeFirst(*lse, problem);
-    const Tensor values = TensorOfValues(ResultFormat("lse", *lse),
-                                         (swapped ? SwapLastAxes(*lse) : *lse).shape, outputs.lse);
-    source.tensors["lse"] = swapped ? SwapLastAxes(values) : values;
-  } else if (out == nullptr) {  // A call recorded without its LSE stays without.
-    source.tensors["lse"] = TensorOfValues(kFp32, {problem.tokens, problem.heads}, outputs.lse);
+  } else if (source.Find("lse") != nullptr || out == nullptr) {
+    // A call recorded without its LSE stays without.
+    StoreLse(source, LayoutOfLse(source, problem), problem.heads, outputs.lse);
   }
   const Shape shape =
       out != nullptr ? out->shape : Shape{problem.tokens, problem.heads, problem.value_width};

@@ -167,6 +167,20 @@ int64_t ListsPerRequest(const Case& source, const Geometry& geometry, int64_t to
   return tokens / requests;
 }
 
+// With a batch axis, `topk_length` may have one too, or be shared by a request's tokens.
+Integers ListLengths(const Case& source, const Geometry& geometry, int64_t tokens, int64_t width) {
+  const Tensor* tensor = source.Find("topk_length");
+  Integers lengths(tokens, width);
+  if (tensor == nullptr) return lengths;
+  const int64_t each = tensor->Size() == tokens ? 1 : geometry.tokens_per_request;
+  if (each == 0 || tensor->Size() != tokens / each) {
+    RefuseShape("topk_length", *tensor, Text("[{}], one for each token", tokens));
+  }
+  const Integers given = ReadIntegers(*tensor, "topk_length");
+  for (int64_t token = 0; token < tokens; ++token) lengths[token] = given[token / each];
+  return lengths;
+}
+
 void ResolveTopK(const Case& source, const Geometry& geometry, const Conventions& conventions,
                  AttentionProblem& problem) {
   const Tensor& tensor = source.Require("topk_indices");
@@ -175,10 +189,7 @@ void ResolveTopK(const Case& source, const Geometry& geometry, const Conventions
     RefuseShape("topk_indices", tensor, Text("[{}, k], one list for each token", problem.tokens));
   }
   const Integers indices = ReadIntegers(tensor, "topk_indices");
-  const Integers lengths =
-      source.Find("topk_length") != nullptr
-          ? ReadList(source, "topk_length", problem.tokens, "one for each token")
-          : Integers(problem.tokens, width);
+  const Integers lengths = ListLengths(source, geometry, problem.tokens, width);
   const int64_t slots = geometry.pages * geometry.page_size;
   problem.sparse = true;
   problem.causal = false;  // A list already says all that its token sees.

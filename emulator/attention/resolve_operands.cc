@@ -2,17 +2,12 @@
 #include <cmath>
 
 #include "emulator/attention/resolve_parts.h"
+#include "emulator/case/kv_format.h"
 #include "emulator/case/nz_layout.h"
 #include "numerics/quantize.h"
 
 namespace lastbit {
 namespace {
-
-enum class KvFormat { kDsMla, kMxfp4, kE4m3Fnuz, kE4m3Fn, kE4m3, kE5m2, kE5m2Fnuz, kBf16, kFp16 };
-constexpr auto NamesOf(KvFormat) {
-  return Names("fp8_ds_mla", "mxfp4", "e4m3fnuz", "e4m3fn", "e4m3", "e5m2", "e5m2fnuz", "bf16",
-               "fp16");
-}
 
 // An fp8_ds_mla entry: e4m3 latent values, fp32 group scales, bf16 rope values.
 constexpr int kDsLatent = 512;
@@ -26,24 +21,6 @@ int CheckedWidth(std::string_view name, int64_t width) {
     Refuse("tensor '{}' has rows of {} values; lastbit takes 1 to {}", name, width, kWidestRow);
   }
   return static_cast<int>(width);
-}
-
-// Bytes, and fp8 saved under its other flavour's dtype, are whatever `kv_format` says.
-Format ElementFormat(const Case& source, std::string_view name, const Tensor& tensor) {
-  const std::optional<KvFormat> stated = source.Choice<KvFormat>("kv_format");
-  if (stated && *stated != KvFormat::kDsMla && *stated != KvFormat::kMxfp4) {
-    const Format& format = *stated == KvFormat::kE4m3 ? kE4m3 : FormatNamed(Name(*stated));
-    const Format* own = FormatOf(tensor.dtype);
-    const bool same_kind = own == nullptr || own->exponent_bits == format.exponent_bits;
-    if (format.Bits() == 8 && ElementSize(tensor.dtype) == 1 && same_kind) return format;
-  }
-  const Format* format = FormatOf(tensor.dtype);
-  if (format == nullptr || *format == kE8m0 || *format == kE2m1) {
-    Refuse("tensor '{}' has dtype {}, but must be BF16, F16, F32 or fp8{}", name,
-           Name(tensor.dtype),
-           ElementSize(tensor.dtype) == 1 ? "; for raw bytes, set metadata 'kv_format'" : "");
-  }
-  return *format;
 }
 
 // A part in one plain format. An fp8 one takes the first of `scale_names` that the case has.
@@ -178,7 +155,7 @@ void ResolvePagedCache(const Case& source, AttentionProblem& problem, Geometry& 
   geometry.page_size = cache.shape[1];
   if (geometry.page_size < 1) RefuseShape(names[0], cache, "a page size of at least 1");
 
-  std::optional<KvFormat> format = source.Choice<KvFormat>("kv_format");
+  std::optional<KvFormat> format = StatedKvFormat(source);
   if (!format && cache.dtype == DType::kF4) format = KvFormat::kMxfp4;
   const bool packed = format == KvFormat::kDsMla || format == KvFormat::kMxfp4;
   if (packed && names.size() > 1) Refuse("kv_format '{}' needs one 'kv_cache'", Name(*format));

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "emulator/attention/resolve.h"
+#include "emulator/case/limits.h"
 
 namespace lastbit {
-
-// Far above real use. They keep a damaged file from exhausting memory.
-inline constexpr int64_t kMostHeads = 4096;
-inline constexpr int64_t kMostTokens = int64_t{1} << 24;
-inline constexpr int64_t kMostKeys = int64_t{1} << 24;  // In one request.
-inline constexpr int64_t kWidestRow = 2048;
 
 // What later steps need to know of the tensors' shapes.
 struct Geometry {

@@ -1,13 +1,17 @@
 #include "emulator/case/arrays.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "emulator/case/limits.h"
 
 namespace lastbit {
 namespace {
 
-// Far above real use. It keeps a damaged file, whose empty tensors cost nothing, from exhausting
-// memory.
 constexpr int64_t kLongestAxis = int64_t{1} << 28;
+
+// Rows of no values cost a file nothing, but each costs memory here.
+constexpr int64_t kMostEmptyRows = int64_t{1} << 20;
 
 bool Matches(const Shape& shape, const Shape& pattern) {
   return std::equal(shape.begin(), shape.end(), pattern.begin(), pattern.end(),
@@ -16,22 +20,40 @@ bool Matches(const Shape& shape, const Shape& pattern) {
                     });
 }
 
+Shape WithLeadingAxesMerged(Shape shape, size_t rank) {
+  while (shape.size() > rank && std::max(shape[0], shape[1]) <= kLongestAxis) {
+    shape[1] *= shape[0];
+    shape.erase(shape.begin());
+  }
+  return shape;
+}
+
+// Drops the axes of size 1 that stand `before` places from the end, while there are too many.
+Shape WithoutSpareAxes(Shape shape, size_t rank, size_t before) {
+  while (shape.size() > std::max(rank, before) && shape[shape.size() - before] == 1) {
+    shape.erase(shape.end() - static_cast<ptrdiff_t>(before));
+  }
+  return shape;
+}
+
 }  // namespace
 
 Tensor Shaped(const Case& source, std::string_view name, const Shape& pattern,
               std::string_view axes) {
   const Tensor& tensor = source.Require(name);
-  Shape shape = tensor.shape;
-  if (shape.empty()) shape = {1};
-  // A KV-head axis stands just before the last.
-  while (shape.size() > pattern.size() && shape.size() > 2 && shape[shape.size() - 2] == 1) {
-    shape.erase(shape.end() - 2);
+  const Shape own = tensor.shape.empty() ? Shape{1} : tensor.shape;
+  const size_t rank = pattern.size();
+  // An axis of size 1 before the last is a KV-head axis, unless it is a lone head.
+  const bool lone_head = rank > 2 && pattern[rank - 2] == 1;
+  for (const Shape& reading :
+       {lone_head ? own : WithoutSpareAxes(own, rank, 2), WithoutSpareAxes(own, rank, 1)}) {
+    const Shape shape = WithLeadingAxesMerged(reading, rank);
+    if (!Matches(shape, pattern)) continue;
+    if (tensor.Size() == 0) {
+      RequireAtMost(kMostEmptyRows, {shape[0]}, Text("empty rows in '{}'", name));
+    }
+    return Reshaped(tensor, shape);
   }
-  while (shape.size() > pattern.size() && std::max(shape[0], shape[1]) <= kLongestAxis) {
-    shape[1] *= shape[0];
-    shape.erase(shape.begin());
-  }
-  if (Matches(shape, pattern)) return Reshaped(tensor, shape);
   std::vector<std::string> sizes;
   for (const int64_t size : pattern) sizes.push_back(size == kAny ? "any" : std::to_string(size));
   Refuse("shape mismatch: tensor '{}' has shape {}; expected [{}], which here is [{}]", name,
@@ -95,6 +117,27 @@ std::vector<int64_t> QueryOffsets(const Case& source, int64_t requests, int64_t 
   std::vector<int64_t> offsets(requests + 1);
   for (int64_t i = 1; i <= requests; ++i) offsets[i] = i * (tokens / requests);
   return offsets;
+}
+
+std::optional<std::string> UnreadTensorsNote(const Case& source,
+                                             std::span<const std::string> known) {
+  constexpr int64_t kMostListed = 8;
+  std::vector<std::string> listed;
+  int64_t count = 0;
+  for (const auto& [name, tensor] : source.tensors) {
+    if (std::find(known.begin(), known.end(), name) != known.end()) continue;
+    if (++count <= kMostListed) listed.push_back(Text("'{}'", name));
+  }
+  if (count == 0) return std::nullopt;
+  if (count > kMostListed) listed.push_back(Text("and {} more", count - kMostListed));
+  return Text("Not read, since {} has no such tensor: {}.", source.OpName(), Join(listed, ", "));
+}
+
+void StoreIntegers(Case& target, const std::string& name, const Shape& shape,
+                   std::span<const int64_t> values) {
+  const Tensor* old = target.Find(name);
+  const bool keeps_shape = old != nullptr && old->Size() == std::ssize(values);
+  target.tensors[name] = TensorOfIntegers(keeps_shape ? old->shape : shape, values);
 }
 
 void StoreFloats(Case& target, const std::string& name, const Format& format, const Shape& shape,

@@ -20,7 +20,8 @@ const Tensor& Case::Require(std::string_view tensor) const {
 
 std::optional<std::string> Case::Word(std::string_view key) const {
   const auto found = metadata.find(key);
-  if (found == metadata.end()) return std::nullopt;
+  // Python writes "None" for an argument that was left out.
+  if (found == metadata.end() || found->second == "None") return std::nullopt;
   constexpr std::string_view kBlanks = " \t\r\n";
   const std::string& text = found->second;
   const size_t first = text.find_first_not_of(kBlanks);
@@ -41,7 +42,7 @@ std::optional<bool> Case::Flag(std::string_view key) const {
 std::optional<double> Case::Number(std::string_view key) const {
   const std::optional<std::string> word = Word(key);
   if (!word) return std::nullopt;
-  const char* first = word->data() + (word->starts_with('+') ? 1 : 0);
+  const char* first = word->data() + (word->starts_with('+') && !word->starts_with("+-") ? 1 : 0);
   const char* last = word->data() + word->size();
   double value = 0;
   const auto [end, error] = std::from_chars(first, last, value);

@@ -5,56 +5,28 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "emulator/case/json_check.h"
+
 namespace lastbit {
 namespace {
 
 using Json = nlohmann::json;
 
 constexpr uint64_t kLargestHeader = uint64_t{4} << 20;
-constexpr int kDeepestNesting = 8;
 constexpr size_t kLargestRank = 8;
 constexpr int64_t kLargestTensor = int64_t{1} << 48;
 
-// A first pass over the header, for what the parser would let through or run out of stack on.
-class HeaderCheck : public nlohmann::json_sax<Json> {
- public:
-  bool null() override { return true; }
-  bool boolean(bool) override { return true; }
-  bool number_integer(number_integer_t) override { return true; }
-  bool number_unsigned(number_unsigned_t) override { return true; }
-  bool number_float(number_float_t, const string_t&) override { return true; }
-  bool string(string_t&) override { return true; }
-  bool binary(binary_t&) override { return true; }
-  bool start_object(size_t) override { return Enter(); }
-  bool start_array(size_t) override { return Enter(); }
-  bool end_object() override { return Leave(); }
-  bool end_array() override { return Leave(); }
-  bool key(string_t& name) override {
-    if (!keys_.back().insert(name).second) Refuse("the header lists '{}' twice", name);
-    return true;
-  }
-  bool parse_error(size_t position, const std::string&, const Json::exception&) override {
-    Refuse("the header is not valid JSON (at its byte {}): the file is damaged", position);
-  }
-
- private:
-  bool Enter() {
-    if (keys_.size() == kDeepestNesting) {
-      Refuse("the header is nested more than {} deep", kDeepestNesting);
-    }
-    keys_.emplace_back();
-    return true;
-  }
-  bool Leave() {
-    keys_.pop_back();
-    return true;
-  }
-
-  std::vector<std::set<std::string>> keys_;
-};
-
 std::string_view AsText(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+std::string_view WhatElse(std::string_view file) {
+  if (file.starts_with("version https://git-lfs")) return "it is a Git LFS pointer; `git lfs pull`";
+  if (file.starts_with("PK\3\4")) return "it is a zip archive, as torch.save and numpy.savez write";
+  if (file.starts_with("\x1F\x8B") || file.starts_with("\x28\xB5\x2F\xFD")) {
+    return "it is compressed";
+  }
+  return "it has no JSON header";
 }
 
 std::string_view HeaderOf(std::span<const std::byte> file) {
@@ -65,7 +37,7 @@ std::string_view HeaderOf(std::span<const std::byte> file) {
   }
   std::memcpy(&size, file.data(), sizeof size);
   const std::string_view rest = AsText(file.subspan(sizeof size));
-  if (!rest.starts_with('{')) Refuse("not a safetensors file: it has no JSON header");
+  if (!rest.starts_with('{')) Refuse("not a safetensors file: {}", WhatElse(AsText(file)));
   if (size > rest.size()) {
     Refuse("the file is truncated: its header takes {} bytes, but only {} follow", size,
            rest.size());
@@ -134,10 +106,12 @@ void ReadMetadata(const Json& entries, Case& loaded) {
   if (entries.is_null()) return;
   if (!entries.is_object()) Refuse("the header's {} is not a table", kMetadataKey);
   for (const auto& [key, value] : entries.items()) {
+    if (value.is_null()) continue;
     loaded.metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
   }
   // Other libraries note their framework under the same key, which says nothing against the file.
-  const std::set<std::string, std::less<>> accepted = {std::string(kCaseFormat), "pt", "np"};
+  const std::set<std::string, std::less<>> accepted = {
+      std::string(kCaseFormat), "pt", "np", "tf", "flax", "mlx"};
   if (const auto format = loaded.Word("format"); format && !accepted.contains(*format)) {
     Refuse("metadata 'format' is '{}', not '{}'", *format, kCaseFormat);
   }
@@ -150,9 +124,8 @@ void ReadMetadata(const Json& entries, Case& loaded) {
 }  // namespace
 
 Case ParseCase(const SharedBytes& file) {
-  const std::string_view text = HeaderOf(file.bytes);
-  HeaderCheck check;
-  Json::sax_parse(text, &check);
+  const std::string text(HeaderOf(file.bytes));  // A copy cannot change between the two passes.
+  CheckJson(text, "the header");
   const Json header = Json::parse(text);
   const auto data = file.bytes.subspan(sizeof(uint64_t) + text.size());
 
@@ -185,6 +158,12 @@ Case ParseCase(const SharedBytes& file) {
     loaded.tensors[entry.name] = entry.tensor;
   }
   return loaded;
+}
+
+void RequireUnchanged(const Case& source) {
+  std::set<const void*> owners;
+  for (const auto& [name, tensor] : source.tensors) owners.insert(tensor.owner.get());
+  for (const void* owner : owners) RequireUnchanged(owner);
 }
 
 Case LoadCase(const std::string& path) {

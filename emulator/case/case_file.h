@@ -20,6 +20,10 @@ Case ParseCase(const SharedBytes& file);
 // Maps the file. The case is named after its stem.
 Case LoadCase(const std::string& path);
 
+// Refuses if the file that `source` was loaded from has changed under it. Whatever was computed
+// from the case until now then means nothing.
+void RequireUnchanged(const Case& source);
+
 void SaveCase(const Case& saved, const std::string& path);
 
 // Saves what `derive` returns, which is expected to keep the large tensors of `source`. With more

@@ -83,7 +83,12 @@ void SaveDerivedCase(const Case& source, const std::function<Case()>& derive,
                      const std::string& path, int threads) {
   NamedTensors tensors = WorthCopyingEarly(source);
   const auto file = threads > 1 && !tensors.empty() ? PendingFile::Open(path) : nullptr;
-  if (!file) return SaveCase(derive(), path);
+  const auto derive_soundly = [&] {
+    Case derived = derive();
+    RequireUnchanged(source);
+    return derived;
+  };
+  if (!file) return SaveCase(derive_soundly(), path);
 
   constexpr size_t kHeaderRoom = size_t{16} << 10;
   size_t offset = kHeaderRoom;
@@ -94,7 +99,7 @@ void SaveDerivedCase(const Case& source, const std::function<Case()>& derive,
     }
   };
   std::future<void> copied = std::async(std::launch::async, append, std::cref(tensors));
-  const Case derived = derive();
+  const Case derived = derive_soundly();
   copied.get();
 
   const bool kept = std::all_of(tensors.begin(), tensors.end(), [&](const auto& early) {
@@ -109,6 +114,7 @@ void SaveDerivedCase(const Case& source, const std::function<Case()>& derive,
   if (!kept || header.size() > kHeaderRoom) return SaveCase(derived, path);
   append(rest);
   file->Write(0, header);
+  RequireUnchanged(source);
   file->Publish();
 }
 

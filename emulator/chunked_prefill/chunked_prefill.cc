@@ -39,6 +39,11 @@ ChunkedProblem ResolveChunked(const Case& source, const Conventions& conventions
     problem.chunks =
         std::max(problem.chunks, CeilDivide(request.length - request.tokens, problem.chunk_length));
   }
+  // Every pass lists every request, and keeps a budget for each row of a tile.
+  constexpr int64_t kMostChunks = 1 << 16;
+  RequireAtMost(kMostChunks, {problem.chunks}, "chunks");
+  RequireAtMost(kMostTokens, {problem.chunks, std::ssize(problem.whole.requests)},
+                "pairs of a chunk and a request");
   return problem;
 }
 

@@ -6,6 +6,7 @@
 
 #include "emulator/attention/resolve_parts.h"
 #include "emulator/case/arrays.h"
+#include "emulator/case/kv_format.h"
 #include "numerics/convert.h"
 
 namespace lastbit {
@@ -36,11 +37,15 @@ std::vector<KeySpan> SpansFromLengths(const Case& source, int64_t tokens) {
 }
 
 Format OperandFormat(const Case& source, const Tensor& tensor, std::string_view name) {
-  const Format* format = FormatOf(tensor.dtype);
-  if (format == nullptr || format->Bits() != 8 || *format == kE8m0) {
+  // Pages of `fp8_indexer` are e4m3fn, as cache_write makes them.
+  Case plain;
+  if (const auto stated = source.Word("kv_format")) {
+    plain.metadata["kv_format"] = *stated == "fp8_indexer" ? "e4m3fn" : *stated;
+  }
+  if (ElementSize(tensor.dtype) != 1) {
     Refuse("tensor '{}' has dtype {}, but the indexer takes fp8", name, Name(tensor.dtype));
   }
-  return source.Word("kv_format") == "e4m3fnuz" ? kE4m3Fnuz : *format;
+  return ElementFormat(plain, name, tensor);
 }
 
 void ResolveContiguousKeys(const Case& source, IndexerProblem& problem) {
@@ -71,6 +76,9 @@ void ResolvePagedKeys(const Case& source, IndexerProblem& problem) {
   for (KeySpan& span : problem.spans) {
     span.end = std::max<int64_t>(span.end, 0);
     problem.columns = std::max(problem.columns, span.end);
+  }
+  RequireAtMost(kMostValues, {problem.tokens, problem.columns}, "logits");
+  for (const KeySpan& span : problem.spans) {
     const int64_t pages = CeilDivide(span.end, problem.page_size);
     if (pages > problem.table_width) {
       Refuse("request {} needs {}, but 'block_table' has {}", span.request, Count(pages, "page"),
@@ -191,6 +199,7 @@ IndexerProblem ResolveIndexer(const Case& source) {
     problem.columns = logits.shape[1];
     problem.out_format = WideFormat(logits, "logits");
   }
+  RequireAtMost(kMostValues, {problem.tokens, problem.columns}, "logits");
   return problem;
 }
 

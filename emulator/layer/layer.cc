@@ -40,6 +40,10 @@ std::vector<float> Expanded(const LayerProblem& problem, const Recipe& recipe,
   std::vector<float> latent;
   std::vector<float> rope;
   std::vector<float> key(attention.qk_width);
+  int64_t keys = 0;
+  for (const Request& request : attention.requests) keys += request.length;
+  const int widest = std::max({attention.qk_width, problem.w_uk.inputs, problem.w_uv.outputs});
+  RequireAtMost(kMostValues, {keys, attention.heads, widest}, "expanded values");
   int64_t gathered = 0;
   for (Request& request : attention.requests) {
     std::vector<int64_t> slots;
@@ -102,10 +106,21 @@ LayerProblem ResolveLayer(const Case& source, const Conventions& conventions) {
   attention.metadata["op"] = "mla_attention";
   attention.metadata["v_head_dim"] = std::to_string(latent);
   attention.tensors.erase("out");
-  attention.tensors["q_pe"] = rope;
-  attention.tensors["q_nope"] = TensorOfValues(format, {nope.shape[0], heads, latent},
-                                               std::vector<float>(nope.shape[0] * heads * latent));
+  // A batch axis says how many tokens each request has.
+  Shape shape = source.Require("q_nope").shape;
+  if (shape.size() != 4 || shape[2] != heads) shape = nope.shape;
+  shape.back() = rope.shape[2];
+  attention.tensors["q_pe"] = Reshaped(rope, shape);
+  shape.back() = latent;
+  RequireAtMost(kMostValues,
+                {nope.shape[0], heads, std::max<int64_t>(latent, problem.w_uv.outputs)},
+                "output values");
+  attention.tensors["q_nope"] =
+      TensorOfValues(format, shape, std::vector<float>(nope.shape[0] * heads * latent));
   problem.attention = ResolveAttention(attention, conventions);
+  for (const Request& request : problem.attention.requests) {
+    RequireAtMost(kMostValues, {request.length, problem.attention.qk_width}, "gathered values");
+  }
   return problem;
 }
 

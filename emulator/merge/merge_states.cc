@@ -13,22 +13,18 @@ namespace {
 // [tokens, parts, heads].
 bool LeadsWithParts(Shape shape, int64_t parts) {
   std::erase(shape, 1);
-  return parts == 1 || shape.empty() || shape.front() == parts;
+  return !shape.empty() && shape.front() == parts;
 }
 
-// [tokens][heads] of each part, from a tensor whose last two axes are in the problem's layout.
-std::vector<float> ReadLse(const Case& source, std::string_view name, const MergeProblem& problem,
-                           int64_t parts) {
+// [tokens][heads] of each part.
+std::vector<float> ReadParts(const Case& source, std::string_view name, const MergeProblem& problem,
+                             int64_t parts) {
   const Tensor& stored = source.Require(name);
-  const bool swapped = problem.lse_layout == LseLayout::kHeadsTokens;
-  const Shape shape = swapped ? Shape{parts, problem.heads, problem.tokens}
-                              : Shape{parts, problem.tokens, problem.heads};
-  if (stored.Rank() < 2 || stored.shape.back() != shape[2] ||
-      stored.Size() != parts * problem.Rows() || !LeadsWithParts(stored.shape, parts)) {
-    RefuseShape(name, stored, ShapeText(std::span(shape).last(name == "part_lse" ? 3 : 2)));
+  if (parts > 1 &&
+      (stored.Size() != parts * problem.Rows() || !LeadsWithParts(stored.shape, parts))) {
+    RefuseShape(name, stored, ShapeText(Shape{parts, problem.tokens, problem.heads}));
   }
-  const Tensor lse = Reshaped(stored, shape);
-  return ReadFloats(swapped ? Transposed(lse, 1, 2) : lse, name);
+  return ReadLse(source, name, problem.lse_layout, parts * problem.Rows(), problem.heads);
 }
 
 // Only the leading values of a wider buffer count.
@@ -38,7 +34,7 @@ void AddParts(const Case& source, const std::string& prefix, const Tensor& out,
   Tensor view = out;
   view.shape.back() = problem.width;
   const std::vector<float> values = ReadFloats(view, prefix + "_out");
-  const std::vector<float> lse = ReadLse(source, prefix + "_lse", problem, count);
+  const std::vector<float> lse = ReadParts(source, prefix + "_lse", problem, count);
   for (int64_t row = 0; row < std::ssize(lse); ++row) {
     if (MarksEmpty(lse[row])) continue;
     const auto own = std::span(values).subspan(row * problem.width, problem.width);
@@ -64,11 +60,16 @@ MergeProblem ResolveMerge(const Case& source, LseBase usual_base) {
   MergeProblem problem;
   problem.lse_base = source.Choice<LseBase>("lse_base").value_or(usual_base);
   std::vector<Tensor> outs;
+  bool batched = false;
   problem.width = kWidestRow;
   for (const std::string& prefix : prefixes) {
     const std::string name = prefix + "_out";
     Shape shape = source.Require(name).shape;
     if (!stacked) shape.insert(shape.begin(), 1);
+    if (shape.size() == 5) {
+      batched = true;
+      shape = {shape[0], shape[1] * shape[2], shape[3], shape[4]};
+    }
     if (shape.size() != 4 || shape[0] < 1 || shape[0] > kMostHeads || shape[1] > kMostTokens ||
         shape[2] < 1 || shape[2] > kMostHeads || shape[3] < 1 || shape[3] > kWidestRow ||
         (!outs.empty() && (shape[1] != problem.tokens || shape[2] != problem.heads))) {
@@ -81,18 +82,15 @@ MergeProblem ResolveMerge(const Case& source, LseBase usual_base) {
     problem.width = std::min(problem.width, shape[3]);
   }
   problem.width = source.Integer("v_head_dim", 1, problem.width).value_or(problem.width);
-  const Shape& lse_shape = source.Require(prefixes[0] + "_lse").shape;
-  const bool ends_in_heads = lse_shape.empty() || lse_shape.back() == problem.heads;
-  problem.lse_layout =
-      source.Choice<LseLayout>("lse_layout")
-          .value_or(ends_in_heads ? LseLayout::kTokensHeads : LseLayout::kHeadsTokens);
+  problem.lse_layout = LseLayoutOf(source, prefixes[0] + "_lse", problem.heads,
+                                   batched ? LseLayout::kHeadsTokens : LseLayout::kTokensHeads);
   problem.out_format = WideFormatOr(source, "out", WideFormat(outs[0], prefixes[0] + "_out"));
   for (size_t i = 0; i < outs.size(); ++i) AddParts(source, prefixes[i], outs[i], problem);
   return problem;
 }
 
 std::vector<float> StoredLse(const Case& source, const MergeProblem& problem) {
-  return ReadLse(source, "lse", problem, 1);
+  return ReadParts(source, "lse", problem, 1);
 }
 
 AttentionOutputs MergeStates(const MergeProblem& problem) {
@@ -126,10 +124,7 @@ AttentionOutputs MergeStates(const MergeProblem& problem) {
 Case WithMerged(Case source, const MergeProblem& problem, const AttentionOutputs& merged) {
   // A call recorded without its LSE stays without.
   if (source.Find("lse") != nullptr || source.Find("out") == nullptr) {
-    const Tensor lse = TensorOfValues(WideFormatOr(source, "lse", kFp32),
-                                      {problem.tokens, problem.heads}, merged.lse);
-    source.tensors["lse"] =
-        problem.lse_layout == LseLayout::kHeadsTokens ? Contiguous(Transposed(lse, 0, 1)) : lse;
+    StoreLse(source, problem.lse_layout, problem.heads, merged.lse);
   }
   StoreFloats(source, "out", problem.out_format, {problem.tokens, problem.heads, problem.width},
               merged.out);

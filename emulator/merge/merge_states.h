@@ -4,12 +4,9 @@
 #include <cmath>
 
 #include "emulator/attention/problem.h"
-#include "emulator/case/case.h"
+#include "emulator/case/lse_layout.h"
 
 namespace lastbit {
-
-enum class LseLayout { kTokensHeads, kHeadsTokens };
-constexpr auto NamesOf(LseLayout) { return Names("tokens-heads", "heads-tokens"); }
 
 // Either infinity marks a part that saw no key. Its output may then hold anything.
 inline bool MarksEmpty(double lse) { return std::isinf(lse); }

@@ -216,6 +216,8 @@ Batch ResolveBatch(const Case& source) {
   batch.head_multiple =
       source.Integer("head_multiple", 1, kMostHeads).value_or(batch.head_multiple);
   batch.num_kv_splits = source.Integer("num_kv_splits", 1, 1 << 16);
+  RequireAtMost(kMostEntries, {std::min(keys, requests * batch.num_kv_splits.value_or(1))},
+                "splits");
   return batch;
 }
 

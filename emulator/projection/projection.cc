@@ -21,6 +21,7 @@ ProjectionProblem ResolveProjection(const Case& source) {
   const Tensor x =
       Shaped(source, "x", {kAny, weight.heads, weight.inputs}, "tokens, heads, inputs");
   if (WideFormat(x, "x") != weight.format) Refuse("'x' and 'weight' must have the same dtype");
+  RequireAtMost(kMostValues, {x.shape[0], weight.heads, weight.outputs}, "output values");
   const Format out_format = WideFormatOr(source, "out", weight.format);
   return {x.shape[0], FiniteFloats(x, "x"), std::move(weight), out_format};
 }

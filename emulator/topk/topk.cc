@@ -39,6 +39,7 @@ TopkProblem ResolveTopk(const Case& source) {
     if (problem.k == 0) Refuse("tensor 'topk_indices' has no columns, so it chooses no key");
   } else if (k) {
     problem.k = *k;
+    RequireAtMost(kMostValues, {problem.tokens, problem.k}, "top-k indices");
   } else {
     Refuse("tensor 'topk_indices' is missing, and so is metadata 'top_k'");
   }

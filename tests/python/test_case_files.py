@@ -144,6 +144,26 @@ def loosely_written(t, m):
     t["unrelated"] = np.zeros(3, np.uint8)
 
 
+def top_k_with_batch_axes(t, m):
+    top_k_with_lengths(t, m)
+    batch_axes(t, m)
+    t["topk_indices"] = t["topk_indices"].reshape(len(LENGTHS), QUERIES, -1)
+    t["topk_length"] = t["topk_length"].reshape(len(LENGTHS), QUERIES)
+
+
+def top_k_lengths_by_request(t, m):
+    top_k(t, m)
+    batch_axes(t, m)
+    t["topk_indices"][4:, 0, 9:] = 10**6
+    t["topk_length"] = ints([20, 0, 9])
+
+
+def as_vllm_has_it(t, m):
+    fp8(t, m)
+    t.update(kv_cache=t["kv_cache"].view(np.uint8), out=t["out"].reshape(len(ROWS), -1))
+    m.update(kv_format="fp8_e4m3", num_kv_splits="None", causal="1")
+
+
 def expanded(t, m):
     cache = t.pop("kv_cache").reshape(-1, 1, 576)
     del t["block_table"], t["seq_lens"]
@@ -172,6 +192,9 @@ def expanded(t, m):
         batch_axes,
         heads_first_lse_in_base_2,
         loosely_written,
+        top_k_with_batch_axes,
+        top_k_lengths_by_request,
+        as_vllm_has_it,
         expanded,
     ],
 )
@@ -186,8 +209,27 @@ def test_each_form_passes_when_right_and_fails_when_wrong(case, rewrite, tmp_pat
     assert run("emulate", path, "-o", replayed, "--profile", "torch-cudnn").returncode == 0
     assert verify(replayed, "--profile", "generic").returncode == 0
 
+    assert run("inspect", path).returncode == 0
+    assert verify("--kernel", "emulator", path).returncode == 0
+
     tensors["out"] = (tensors["out"].astype(np.float32) * 1.05).astype(BF16)
     assert verify(save(path, tensors, metadata)).returncode == 1
+
+
+def test_a_square_lse_is_read_as_documented_and_the_other_way_is_pointed_out(case, tmp_path):
+    tensors, metadata = case
+    tensors.update({name: tensors[name][2:] for name in ("q", "out", "lse")})
+    tensors["qo_indptr"] = ints([0, 0, 2, 4])
+    path = tmp_path / "square.safetensors"
+    assert verify(save(path, tensors, metadata)).returncode == 0
+
+    tensors["lse"] = tensors["lse"].T
+    done = verify(save(path, tensors, metadata))
+    assert done.returncode == 1
+    assert "Transposed, it explains this failure" in done.stdout
+
+    save(path, tensors, metadata | {"lse_layout": "heads-tokens"})
+    assert verify(path).returncode == verify("--kernel", "emulator", path).returncode == 0
 
 
 def put(name, index, value):
@@ -215,6 +257,7 @@ def both(first, second):
         (lambda t, m: m.pop("sm_scale"), "'sm_scale' is missing"),
         (lambda t, m: m.update(sm_scale="nan"), "must be a finite number"),
         (lambda t, m: m.update(causal="maybe"), "must be true or false"),
+        (lambda t, m: m.update(lse_layout="heads-tokens"), "[4, 6], as metadata 'lse_layout' says"),
         (lambda t, m: m.update(version="2"), "reads version 1"),
         (lambda t, m: m.update(op="atention"), "did you mean 'attention'"),
         (lambda t, m: m.update(profile="../secret.toml"), "unknown profile"),
@@ -255,6 +298,9 @@ def test_bad_input_is_an_error_that_names_the_cause(case, damage, message, tmp_p
     done = verify(save(tmp_path / "bad.safetensors", *case))
     assert (done.returncode, done.case["verdict"]) == (2, "error")
     assert message in done.stdout
+    if not {"op", "profile"} & case[1].keys():  # `identify` takes one op, and needs no profile.
+        identified = run("identify", tmp_path / "bad.safetensors", "-o", tmp_path / "found.toml")
+        assert (identified.returncode, message in identified.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

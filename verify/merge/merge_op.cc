@@ -8,8 +8,11 @@
 namespace lastbit {
 namespace {
 
-CaseResult JudgeResolved(const Case& source, const MergeProblem& problem, const Contract& contract,
-                         const Execution& execution) {
+CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
+                      const Execution& execution) {
+  RefuseExactTier(tier, "merge_states");
+  const Contract& contract = profile.contract;
+  const MergeProblem problem = ResolveMerge(source, contract.conventions.lse_base);
   const std::vector<float> out = ReadFloats(
       Shaped(source, "out", {problem.tokens, problem.heads, problem.width}, "tokens, heads, width"),
       "out");
@@ -39,26 +42,6 @@ CaseResult JudgeResolved(const Case& source, const MergeProblem& problem, const 
     if (!lse.empty()) JudgeLse(contract, lse_format, row, lse[row], merged.lse, judge);
   });
   return judge.Result();
-}
-
-CaseResult JudgeMerge(const Case& source, const Profile& profile, Tier tier,
-                      const Execution& execution) {
-  RefuseExactTier(tier, "merge_states");
-  const Contract& contract = profile.contract;
-  const MergeProblem problem = ResolveMerge(source, contract.conventions.lse_base);
-  CaseResult result = JudgeResolved(source, problem, contract, execution);
-  if (result.verdict != Verdict::kFail || problem.tokens != problem.heads ||
-      source.Word("lse_layout")) {
-    return result;
-  }
-  // No shape shows the layout, so the failure may be that of the guess.
-  Case swapped = source;
-  swapped.metadata["lse_layout"] = Name(LseLayout::kHeadsTokens);
-  const MergeProblem other = ResolveMerge(swapped, contract.conventions.lse_base);
-  if (JudgeResolved(swapped, other, contract, execution).verdict == Verdict::kFail) return result;
-  Refuse(
-      "with as many tokens as heads, metadata 'lse_layout' must say how the LSEs lie: the "
-      "outputs fit 'heads-tokens', but not 'tokens-heads'");
 }
 
 }  // namespace

@@ -2,6 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "emulator/case/json_check.h"
+#include "emulator/case/limits.h"
+
 namespace lastbit {
 namespace {
 
@@ -28,6 +31,9 @@ Tensor TensorOf(const Json& value, std::string_view name) {
   }
   size_t width = 0;
   for (const Json& row : value) width = std::max(width, row.size());
+  constexpr int64_t kLargestTable = int64_t{1} << 27;
+  RequireAtMost(kLargestTable, {std::ssize(value), static_cast<int64_t>(width)},
+                Text("entries of '{}'", name));
   for (const Json& row : value) {
     if (!row.is_array() || (row.size() != width && !is_table)) {
       Refuse("'{}' must be a list of equally long lists", name);
@@ -43,12 +49,8 @@ Json OrNull(std::optional<int64_t> value) { return value ? Json(*value) : Json()
 }  // namespace
 
 Case ParseBatch(std::string_view text) {
-  Json document;
-  try {
-    document = Json::parse(text);
-  } catch (const Json::exception& error) {
-    Refuse("this is not JSON: {}", error.what());
-  }
+  CheckJson(text, "the batch");
+  const Json document = Json::parse(text);
   if (!document.is_object()) Refuse("a batch must be a JSON object");
   std::vector<std::string> known = BatchTensorNames();
   known.insert(known.end(), FieldNames().begin(), FieldNames().end());

@@ -16,6 +16,9 @@ using Kind = TomlValue::Kind;
 constexpr size_t kLargestDocument = size_t{1} << 20;
 constexpr ptrdiff_t kMostDotsInLine = 256;
 
+// Every value keeps a copy of its path.
+constexpr size_t kLongestPath = 100;
+
 TomlValue Convert(const toml::node& node, const std::string& origin, const std::string& path) {
   TomlValue value;
   value.place = Text("{}, line {}: {}", origin, node.source().begin.line, path);
@@ -23,8 +26,8 @@ TomlValue Convert(const toml::node& node, const std::string& origin, const std::
     value.kind = Kind::kTable;
     for (const auto& [key, member] : *table) {
       const std::string name(key.str());
-      value.members.push_back(
-          Convert(member, origin, path.empty() ? name : Text("{}.{}", path, name)));
+      const std::string inner = path.empty() ? name : Text("{}.{}", path, name);
+      value.members.push_back(Convert(member, origin, inner.substr(0, kLongestPath)));
       value.members.back().key = name;
     }
   } else if (const toml::array* list = node.as_array()) {

@@ -29,7 +29,7 @@ CaseResult JudgeSlots(const Case& source, const Profile& /*profile*/, Tier /*tie
 }
 
 Case WithSlots(Case source, const SlotProblem& problem) {
-  source.tensors["slots"] = TensorOfIntegers({problem.tokens, problem.k}, ConvertToSlots(problem));
+  StoreIntegers(source, "slots", {problem.tokens, problem.k}, ConvertToSlots(problem));
   return source;
 }
 

@@ -1,6 +1,7 @@
 #include "verify/step/step.h"
 
 #include "emulator/cache_write/cache_image.h"
+#include "emulator/case/arrays.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -160,7 +161,11 @@ class OpOfStep final : public Op {
   }
   CaseResult Verify(const Case& source, const Profile& profile, Tier tier,
                     const Execution& execution) const override {
-    return step_.judge(source, profile, tier, execution);
+    CaseResult result = step_.judge(source, profile, tier, execution);
+    std::vector<std::string> known = step_.inputs;
+    known.insert(known.end(), step_.outputs.begin(), step_.outputs.end());
+    if (const auto note = UnreadTensorsNote(source, known)) result.notes.push_back(*note);
+    return result;
   }
   Case Emulate(const Case& source, const Profile& profile,
                const Execution& execution) const override {

@@ -143,8 +143,7 @@ Case Emulate(const Case& source, const Profile& profile, const Execution& execut
         ReplayIndexer(*problem.fused, profile.indexer.value_or(IndexerRecipe()), execution);
   }
   Case emulated = source;
-  emulated.tensors["topk_indices"] =
-      TensorOfIntegers({problem.tokens, problem.k}, SelectTopk(problem));
+  StoreIntegers(emulated, "topk_indices", {problem.tokens, problem.k}, SelectTopk(problem));
   return emulated;
 }
 

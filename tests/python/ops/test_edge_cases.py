@@ -29,13 +29,14 @@ def merged(lse):
     return {"part_out": out, "part_lse": lse}, (lse.softmax(0)[..., None] * out).sum(0)
 
 
-def test_merge_asks_for_a_layout_that_no_shape_shows(judge):
+def test_merge_points_to_a_layout_that_no_shape_shows(judge):
     case, out = merged(torch.randn(2, 4, 4))
     case["out"] = out.to(BF16)
     assert judge("merge_states", case)
     case["part_lse"] = case["part_lse"].transpose(1, 2)
-    with pytest.raises(ValueError, match="lse_layout"):
-        judge("merge_states", case)
+    result = judge("merge_states", case)
+    assert result.verdict == "fail"
+    assert "lse_layout" in result.report
     assert judge("merge_states", case, lse_layout="heads-tokens")
     assert judge("merge_states", case, lse_layout="tokens-heads").verdict == "fail"
 

@@ -57,6 +57,7 @@ Case InputsOf(Case source, const Abilities& path, const Conventions& conventions
     if (cache != nullptr && IsNz(source)) source.tensors[name] = FromNz(*cache, name);
   }
   source.metadata.erase("kv_layout");
+  source.metadata.erase("lse_layout");
   source.metadata["lse_base"] = Name(conventions.lse_base);
   source.metadata["lse_sink"] = Name(conventions.lse_sink);
   return source;
