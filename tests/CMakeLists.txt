@@ -19,6 +19,7 @@ foreach(layer numerics emulator verify)
 endforeach()
 
 add_subdirectory(faults)
+add_subdirectory(fuzz)
 add_subdirectory(kernels)
 
 add_executable(round_floats tools/round_floats.cc)

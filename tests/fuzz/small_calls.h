@@ -1,0 +1,39 @@
+// What both fuzzers start from.
+#pragma once
+
+#include "tests/helpers/small_cases.h"
+#include "verify/op.h"
+#include "verify/profile/profile.h"
+
+// The library's own mutator, of bytes.
+extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
+
+namespace lastbit::test {
+
+inline const Profile& SmallProfile() {
+  static const Profile kProfile = ParseProfile(kSmallProfile, "small");
+  return kProfile;
+}
+
+// The small cases, with right outputs.
+inline const std::vector<Case>& SmallCalls() {
+  static const std::vector<Case> kCalls = [] {
+    std::vector<Case> calls = SmallCases();
+    for (Case& call : calls) call = OpNamed(call.OpName()).Emulate(call, SmallProfile(), {});
+    return calls;
+  }();
+  return kCalls;
+}
+
+// InputError is the one right answer to bad input. Any other exception is a finding.
+template <typename Body>
+bool Accepts(const Body& body) {
+  try {
+    body();
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace lastbit::test
