@@ -29,13 +29,13 @@ Profile Written(const Identification& found) {
                       "found.toml");
 }
 
-const IdentifySettings kFromScratch{.execution = {2}};
+IdentifySettings FromScratch() { return {.execution = {2}}; }
 
 TEST(Identify, FindsExactRecipesForRealKernelsFromScratch) {
   for (const char* name : {"cudnn-causal", "flashinfer-fa3-bf16-ragged-p1-peaked",
                            "flashmla-dense-one-request", "vllm-triton-fp8kv-ragged-p16-unit"}) {
     const Case capture = test::BundledCapture(name);
-    const Identification found = IdentifyFromFiles({Observed(capture)}, kFromScratch);
+    const Identification found = IdentifyFromFiles({Observed(capture)}, FromScratch());
     EXPECT_TRUE(found.IsExact()) << name << "\n" << ReportText(found);
     EXPECT_GT(found.held_out.compared, 0);
     const Profile profile = Written(found);
@@ -49,7 +49,7 @@ TEST(Identify, SaysWhatTheDataCannotSettleAndReadsThePlanOffRecordedSplits) {
     return std::ranges::count(found.unsettled, field) > 0;
   };
   const Identification no_lse =
-      IdentifyFromFiles({Observed(test::BundledCapture("cudnn-causal"))}, kFromScratch);
+      IdentifyFromFiles({Observed(test::BundledCapture("cudnn-causal"))}, FromScratch());
   EXPECT_EQ(no_lse.recipe.tile, 128);
   EXPECT_FALSE(unsettled(no_lse, "tile"));
   EXPECT_TRUE(unsettled(no_lse, "lse_form"));
@@ -105,7 +105,7 @@ TEST(Identify, OneFlippedBitLeavesOnlyAClosestRecipeOnAnyThreadCount) {
 
 TEST(Identify, AProfileHoldsOnlyForTheWidthsObserved) {
   const Identification found =
-      IdentifyFromFiles({Observed(test::BundledCapture("cudnn-causal"))}, kFromScratch);
+      IdentifyFromFiles({Observed(test::BundledCapture("cudnn-causal"))}, FromScratch());
   EXPECT_EQ(Written(found).evidence.query_widths, std::vector{192});
 }
 
@@ -118,7 +118,7 @@ TEST(Identify, AFitWithNothingHeldOutIsOnlyModelled) {
   const Case inputs = test::HostileCase(shape, random);
   const AttentionProblem problem = ResolveAttention(inputs, {});
   const Case served = WithOutputs(inputs, problem, Replay(problem, Recipe(), {1}));
-  const Identification found = IdentifyFromFiles({Observed(served)}, kFromScratch);
+  const Identification found = IdentifyFromFiles({Observed(served)}, FromScratch());
   EXPECT_TRUE(found.FitsEveryWord());
   EXPECT_FALSE(found.IsExact());
   EXPECT_EQ(Written(found).evidence.level, EvidenceLevel::kModelled);

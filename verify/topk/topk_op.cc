@@ -124,7 +124,7 @@ CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
   ForEachTask(costs, execution, [&](int64_t token, int threads) {
     std::optional<LogitBudget> budget;
     if (oracle) budget.emplace(*oracle, token, profile.contract.units, tier, threads);
-    const std::string wrong =
+    std::string wrong =
         CheckList(problem, token, std::span(indices).subspan(token * problem.k, problem.k),
                   budget ? &*budget : nullptr);
     if (!wrong.empty()) return judge.Reject(token, [&] { return wrong; });

@@ -63,7 +63,7 @@ std::string ListText(const std::set<int64_t>& values) {
   for (auto value = values.begin(); value != values.end();) {
     const int64_t first = *value;
     int64_t last = first;
-    while (++value != values.end() && *value == last + 1) ++last;
+    for (++value; value != values.end() && *value == last + 1; ++value) ++last;
     runs.push_back(last == first ? Text("{}", first) : Text("{} to {}", first, last));
   }
   if (runs.size() > kMostListed) {
