@@ -1,8 +1,13 @@
-# Adds the definition of PythonWorkerModules(), made from python/lastbit/_worker, to `target`.
+# Adds the definition of PythonWorkerModules(), made from the worker and the adapters, to `target`.
 function(lastbit_embed_python_worker target)
   set(entries "")
-  foreach(name function buffers kernel serve)  # Each before those that import it.
-    set(path ${PROJECT_SOURCE_DIR}/python/lastbit/_worker/${name}.py)
+  set(package ${PROJECT_SOURCE_DIR}/python/lastbit)
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${package}
+       ${package}/_worker/*.py ${package}/_adapters/*.py)
+  foreach(file ${files})
+    set(path ${package}/${file})
+    string(REGEX REPLACE "(/__init__)?\\.py$" "" name ${file})
+    string(REPLACE "/" "." name ${name})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
     file(READ ${path} text)
     string(APPEND entries "      {\"${name}\", R\"python(${text})python\"},\n")

@@ -30,6 +30,7 @@ struct CallOutcome {
   // What it did that no output shows: wrote past an output, changed an input, or overwrote the
   // result of an earlier call. Each is a sentence, and fails the case.
   std::vector<std::string> breaches;
+  std::vector<std::string> notes;  // For the report, whatever the verdict.
 };
 
 class Kernel {

@@ -1,5 +1,6 @@
 #include "verify/live/open_kernel.h"
 
+#include "emulator/case/case_file.h"
 #include "verify/live/paths.h"
 #include "verify/live/worker.h"
 
@@ -28,6 +29,17 @@ bool CanReuse(const CallRequest& before, const CallRequest& next) {
   return before.capability == next.capability && before.attributes == next.attributes &&
          std::equal(before.buffers.begin(), before.buffers.end(), next.buffers.begin(),
                     next.buffers.end(), SameAllocation);
+}
+
+// Puts the operands that the kernel read in the place of those that it was given.
+void Restate(const Case& read, Case& completed) {
+  for (const char* name : {"q", "q_nope", "q_pe", "q_scale", "kv_cache", "ckv_cache", "kpe_cache",
+                           "kv_scale", "ckv_scale", "kpe_scale"}) {
+    completed.tensors.erase(name);
+  }
+  completed.metadata.erase("kv_format");
+  for (const auto& [name, tensor] : read.tensors) completed.tensors[name] = tensor;
+  for (const auto& [key, value] : read.metadata) completed.metadata[key] = value;
 }
 
 class ProcessKernel final : public Kernel {
@@ -139,7 +151,9 @@ class ProcessKernel final : public Kernel {
     }
     if (profile.built_in) recorded.metadata["profile"] = profile.name;
     const Reply& loaded = worker_.Loaded();
-    if (loaded.capabilities[capability].memory == "cpu") return;
+    const Capability& stated = loaded.capabilities[capability];
+    if (!stated.source.empty()) recorded.metadata["source"] = stated.source;
+    if (stated.memory == "cpu") return;
     recorded.metadata["device"] = loaded.device;
     recorded.metadata["processor_count"] = std::to_string(loaded.processor_count);
     attributes["processor_count"] = loaded.processor_count;
@@ -178,7 +192,9 @@ class ProcessKernel final : public Kernel {
 
     CallOutcome outcome;
     outcome.completed = call.recorded;
+    if (!reply->restated.empty()) Restate(LoadCase(reply->restated), outcome.completed);
     outcome.breaches = reply->breaches;
+    outcome.notes = reply->notes;
     for (const BufferImage& image : call.images) {
       if (std::optional<std::string> breach = image.Breach(arena)) {
         outcome.breaches.push_back(std::move(*breach));

@@ -27,8 +27,8 @@ struct KernelOptions {
   std::function<void(std::string_view)> echo;
 };
 
-// `spec` is path/libkernel.so, file.py:function or package.module:function. Refuses a kernel that
-// cannot be loaded.
+// `spec` is path/libkernel.so, file.py:function, package.module:function, a GPU MODE submission or
+// an adapter's name. Refuses a kernel that cannot be loaded.
 std::unique_ptr<Kernel> OpenKernel(const std::string& spec, const KernelOptions& options);
 
 }  // namespace lastbit

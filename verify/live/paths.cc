@@ -148,8 +148,11 @@ Abilities AbilitiesOf(const Capability& capability, const KernelOptions& options
   if (!capability.kv_formats.empty()) path.kv_formats = TypeList(capability.kv_formats);
   path.heads = NumberList(capability.heads, "its list of heads");
   path.page_sizes = NumberList(capability.page_sizes, "its list of page sizes");
-  path.strides = Has(SplitList(capability.features), "strides");
-  path.graph = Has(SplitList(capability.features), "graph");
+  const Words features = SplitList(capability.features);
+  path.strides = Has(features, "strides");
+  path.graph = Has(features, "graph");
+  path.quantized_needs_bf16 = Has(features, "quantized-needs-bf16");
+  path.submission = Has(features, "submission");
   return path;
 }
 

@@ -8,7 +8,7 @@ using Json = nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Capability, op, memory, parameters, defaulted,
                                                 dtypes, kv_formats, heads, page_sizes, features,
-                                                profile)
+                                                profile, source)
 
 namespace {
 
@@ -121,6 +121,8 @@ std::optional<Reply> DecodeReply(std::string_view line) {
     reply.processor_count = json.value("processor_count", int64_t{0});
     reply.outputs = json.value("outputs", reply.outputs);
     reply.breaches = json.value("breaches", reply.breaches);
+    reply.notes = json.value("notes", reply.notes);
+    reply.restated = json.value("restated", "");
     return reply;
   } catch (const Json::exception&) {
     return std::nullopt;

@@ -36,7 +36,7 @@ struct CallRequest {
   bool graph = false;  // On a GPU, capture the call; with `reuse`, replay it.
 };
 
-// A LastbitCapability. A Python function has one, with no op and no types.
+// A LastbitCapability. Those of a Python kernel have no op.
 struct Capability {
   std::string op;
   std::string memory;  // "cpu", "cuda" or "hip".
@@ -48,6 +48,7 @@ struct Capability {
   std::string page_sizes;
   std::string features;
   std::string profile;
+  std::string source;  // The library that an adapter calls.
 };
 
 struct Reply {
@@ -66,6 +67,8 @@ struct Reply {
   // To a CallRequest.
   std::map<std::string, std::string> outputs;  // The dtype of each that the kernel gave.
   std::vector<std::string> breaches;
+  std::vector<std::string> notes;
+  std::string restated;  // A case file with the operands that the kernel read, if not the call's.
 };
 constexpr auto NamesOf(Reply::Status) {
   return Names("ok", "skipped", "failed", "no-memory", "ended");

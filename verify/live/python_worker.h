@@ -1,4 +1,4 @@
-// The source of python/lastbit/_worker, which the build embeds.
+// The source of python/lastbit/_worker and _adapters, which the build embeds.
 #pragma once
 
 #include <span>
@@ -7,11 +7,10 @@
 namespace lastbit {
 
 struct PythonModule {
-  std::string_view name;
+  std::string_view name;  // "_worker" or "_worker.serve"
   std::string_view source;
 };
 
-// Each comes before those that import it.
 std::span<const PythonModule> PythonWorkerModules();
 
 }  // namespace lastbit

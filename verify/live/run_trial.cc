@@ -31,6 +31,7 @@ CaseResult Judge(const CallOutcome& call, const Profile& profile, Tier tier,
     result.verdict = Verdict::kSkipped;
     result.summary = call.message;
   }
+  result.notes.insert(result.notes.end(), call.notes.begin(), call.notes.end());
   for (const std::string& breach : call.breaches) {
     if (result.verdict == Verdict::kFail) {
       result.notes.push_back(breach);
@@ -104,6 +105,7 @@ void ApplyAgreement(TrialRun& run, const Contract& contract) {
 
 void CallAndJudge(Kernel& kernel, const Trial& trial, const Profile& profile, Tier tier,
                   const Execution& execution, TrialRun& run) {
+  if (!trial.excuse.empty()) kernel.Restart();
   run.calls = kernel.Run(trial.make(), trial.mode);
   std::vector<std::string> skips;
   for (size_t i = 0; i < run.calls.size() && run.result.verdict != Verdict::kFail; ++i) {
@@ -114,6 +116,11 @@ void CallAndJudge(Kernel& kernel, const Trial& trial, const Profile& profile, Ti
     if (i > 0 && !Outranks(result, run.result)) continue;
     run.result = std::move(result);
     run.culprit = i;
+  }
+  if (run.result.verdict == Verdict::kFail && run.culprit == 0 && !trial.excuse.empty()) {
+    run.result = {};
+    run.result.verdict = Verdict::kSkipped;
+    run.result.summary = trial.excuse;
   }
   const Verdict verdict = run.result.verdict;
   if (verdict == Verdict::kSkipped) return;

@@ -26,6 +26,9 @@ struct Trial {
   CallMode mode = CallMode::kFresh;
   Agreement agreement = Agreement::kNone;
   size_t path = 0;  // Which of the kernel's paths it was made for.
+  // If not empty, the trial asks for something that a kernel may lack. It starts in a fresh
+  // process, and is skipped for this reason if its first call fails.
+  std::string excuse = {};
 };
 
 }  // namespace lastbit

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "support/files.h"
+#include "verify/live/adapters.h"
 #include "verify/live/python_worker.h"
 
 namespace lastbit {
@@ -18,22 +19,32 @@ constexpr double kExitTime = 30;
 
 // Installs the worker's modules from the channel, so that the interpreter needs no lastbit.
 constexpr std::string_view kBootstrap = R"(# lastbit worker
-import importlib.util, os, sys, types
+import importlib.util, os, sys
 # Idle threads that spin would take the processors that judge the kernel's results.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not importlib.util.find_spec("torch"):
     sys.exit(sys.executable + " has no PyTorch: install it, or choose another with --python")
 channel = open(3, "rb", closefd=False)
-sys.modules["_lastbit"] = types.ModuleType("_lastbit")
+sources = {"_lastbit": b""}
 for header in iter(channel.readline, b"\n"):
     name, size = header.decode().split()
-    module = sys.modules["_lastbit." + name] = types.ModuleType("_lastbit." + name)
-    module.__package__ = "_lastbit"
-    exec(compile(channel.read(int(size)), "<lastbit>/" + name, "exec"), vars(module))
-module.serve(channel)
+    sources["_lastbit." + name] = channel.read(int(size))
+class Embedded:
+    def find_spec(self, name, path, target=None):
+        if name in sources:
+            return importlib.util.spec_from_loader(name, self, is_package=name.count(".") < 2)
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        name = module.__name__
+        exec(compile(sources[name], "<lastbit>/" + name, "exec"), vars(module))
+sys.meta_path.insert(0, Embedded())
+importlib.import_module("_lastbit._worker.serve").serve(channel)
 )";
 
+// An adapter's name outranks a file of that name, which ./ still reaches.
 bool IsPython(const std::string& spec) {
+  if (IsAdapter(spec) || spec.ends_with(".py")) return true;
   return spec.find(':') != std::string::npos && !Exists(spec);
 }
 
@@ -77,8 +88,11 @@ Worker::Worker(const std::string& spec, KernelOptions options)
   if (IsPython(spec)) {
     command_ = {Interpreter(options_), "-u", "-c", std::string(kBootstrap)};
     preamble_ = PythonPreamble();
-  } else if (spec.ends_with(".py") || (!Exists(spec) && spec.find(".so") == std::string::npos)) {
-    Refuse("name it as path/libkernel.so, file.py:function or package.module:function");
+  } else if (!Exists(spec) && spec.find(".so") == std::string::npos) {
+    Refuse(
+        "name it as path/libkernel.so, file.py:function, package.module:function or "
+        "submission.py, or name an adapter: {}",
+        Join(AdapterNames(), ", "));
   } else {
     command_ = {options_.command, "worker"};
   }

@@ -1,6 +1,6 @@
 """The process in which a Python kernel runs.
 
-The command embeds these modules and sends them to whichever interpreter it starts, so they may
-import nothing but the standard library, PyTorch and each other. verify/live/protocol.h describes
-the messages.
+The command embeds these modules and the adapters, and sends them to whichever interpreter it
+starts, so they may import nothing but the standard library, PyTorch and each other.
+verify/live/protocol.h describes the messages.
 """

@@ -36,6 +36,15 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return next(name for name, own in _TORCH_NAMES.items() if str(dtype) == f"torch.{own}")
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of the elements' bytes, in order."""
+    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+
+
 def map_arena(size: int) -> mmap.mmap:
     return mmap.mmap(_ARENA_DESCRIPTOR, size)
 

@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 
-from .buffers import POISON, Buffer, dtype_named, map_arena
-from .function import Function, UsageError, find
+from .buffers import POISON, Buffer, bits_of, dtype_named, map_arena
+from .case_file import MemoryFile
+from .function import Function, UsageError
+from .load import load_paths
+from .path import KernelPath, Restated
 
 Message = dict[str, Any]
 
 # What a call on a huge cache may allocate. A kernel that copies such a cache whole then fails at
 # once, and the case is skipped, instead of exhausting the machine.
 _HEADROOM = 2 << 30
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
 @contextlib.contextmanager
@@ -56,16 +55,36 @@ def _checked_dtype(result: object, buffer: Buffer) -> str:
     )
 
 
+class _Callee:
+    """A path's functions."""
+
+    def __init__(self, path: KernelPath) -> None:
+        self._path = path
+        self.run = Function(path.run)
+        plan = getattr(path.run, "plan", None)
+        self.plan = Function(plan) if callable(plan) else None
+
+    def capability(self, device: str) -> Message:
+        functions = [self.run, self.plan] if self.plan else [self.run]
+        parameters = list(dict.fromkeys(name for one in functions for name in one.parameters))
+        required = {name for one in functions for name in one.required()}
+        stated = ("dtypes", "kv_formats", "heads", "page_sizes", "features", "profile", "source")
+        return {
+            "memory": device,
+            "parameters": ",".join(parameters),
+            "defaulted": ",".join(name for name in parameters if name not in required),
+        } | {key: getattr(self._path, key) for key in stated}
+
+
 class Kernel:
     def __init__(self, spec: str, device: str) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise UsageError("--device cuda was given, but PyTorch finds no GPU")
-        self._target = find(spec)
         self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self._run = Function(self._target)
-        plan = getattr(self._target, "plan", None)
-        self._plan = Function(plan) if callable(plan) else None
+        self._callees = [_Callee(path) for path in load_paths(spec, self._device)]
+        self._callee = self._callees[0]  # That of the current call.
 
+        self._restated = MemoryFile()
         self._arena: mmap.mmap | None = None
         self._buffers: list[Buffer] = []
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -77,19 +96,8 @@ class Kernel:
             torch._C._set_deterministic_algorithms(True, warn_only=True)
 
     def describe(self) -> Message:
-        functions = [self._run, self._plan] if self._plan else [self._run]
-        parameters = list(dict.fromkeys(name for one in functions for name in one.parameters))
-        required = {name for one in functions for name in one.required()}
-        profile = getattr(self._target, "profile", "")
-        graph = getattr(self._target, "graph", False) is True
-        capability = {
-            "memory": self._device,
-            "parameters": ",".join(parameters),
-            "defaulted": ",".join(name for name in parameters if name not in required),
-            "features": "strides,graph" if graph else "strides",
-            "profile": str(profile) if isinstance(profile, (str, Path)) else "",
-        }
-        reply: Message = {"status": "ok", "capabilities": [capability]}
+        capabilities = [callee.capability(self._device) for callee in self._callees]
+        reply: Message = {"status": "ok", "capabilities": capabilities}
         if self._device == "cuda":
             gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
             reply.update(device=gpu.name, processor_count=gpu.multi_processor_count)
@@ -98,24 +106,33 @@ class Kernel:
     def call(self, request: Message) -> Message:
         if request["starts_sequence"]:
             self._earlier.clear()
+        self._callee = self._callees[request["capability"]]
         self._place(request)
         values = dict.fromkeys(request["absent"]) | request["attributes"]
         values.update((buffer.layout["name"], buffer.tensor) for buffer in self._buffers)
         huge = self._device == "cpu" and any(layout["sparse"] for layout in request["buffers"])
+        reply: Message = {"status": "ok"}
         with torch.no_grad(), _limited_memory() if huge else contextlib.nullcontext():
             returned = self._invoke(request, values)
-            breaches = self._overwritten()
-            outputs = self._collect(returned)
+            reply["breaches"] = self._overwritten()
+            if isinstance(returned, Restated):
+                reply["restated"] = self._restated.write(returned.tensors, returned.metadata)
+                reply["notes"] = [returned.note]
+                returned = returned.out
+            reply["outputs"] = self._collect(returned)
         for buffer in self._buffers:
             buffer.download()
-        return {"status": "ok", "outputs": outputs, "breaches": breaches}
+        return reply
 
     def _place(self, request: Message) -> None:
         if request["reuse"]:
             for buffer, layout in zip(self._buffers, request["buffers"], strict=True):
                 buffer.layout = layout
         else:
+            was_huge = any(buffer.layout["sparse"] for buffer in self._buffers)
             self._buffers, self._graph, self._captured = [], None, None
+            if was_huge and self._device == "cuda":
+                torch.cuda.empty_cache()  # Other processes may share the GPU.
             if self._arena is None or len(self._arena) != request["arena_size"]:
                 self._arena = map_arena(request["arena_size"])
             self._buffers = [Buffer(one, self._arena, self._device) for one in request["buffers"]]
@@ -134,10 +151,10 @@ class Kernel:
         return [buffer for buffer in self._buffers if buffer.layout["is_output"]]
 
     def _invoke(self, request: Message, values: Mapping[str, Any]) -> object:
-        if self._plan and request["replan"]:
-            self._plan(values)
+        if self._callee.plan and request["replan"]:
+            self._callee.plan(values)
         if self._device == "cpu":
-            return self._run(values)
+            return self._callee.run(values)
         if request["graph"]:
             self._replay(values)
             returned = self._captured
@@ -147,23 +164,25 @@ class Kernel:
             while spares:
                 spares.pop().view(torch.uint8).fill_(POISON)
             self._synchronize()
-            returned = self._run(values)
+            returned = self._callee.run(values)
         self._synchronize()
         return returned
 
     def _replay(self, values: Mapping[str, Any]) -> None:
         if self._graph is None:
-            self._run(values)  # As in a server, one plain call first compiles what is needed.
+            self._callee.run(
+                values
+            )  # As in a server, one plain call first compiles what is needed.
             self._synchronize()
             self._upload()
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph):
-                self._captured = self._run(values)
+                self._captured = self._callee.run(values)
         self._synchronize()
         self._graph.replay()
 
     def _overwritten(self) -> list[str]:
-        names = {name for name, output, bits in self._earlier if not _bits(output).equal(bits)}
+        names = {name for name, output, bits in self._earlier if not bits_of(output).equal(bits)}
         if names:
             self._earlier.clear()
         return [f"The call overwrote the '{name}' that an earlier call returned." for name in names]
@@ -181,14 +200,14 @@ class Kernel:
         outputs = {}
         for name, buffer, result in zip(names, buffers, results, strict=True):
             if result is None:
-                if name in self._run.parameters:
+                if name in self._callee.run.parameters:
                     outputs[name] = buffer.layout["dtype"]
                 continue
             outputs[name] = _checked_dtype(result, buffer)
             ours = any(one.holds(result) for one in self._buffers)
             buffer.view(outputs[name]).copy_(result.clone() if ours else result)
             if not ours and self._graph is None:  # A graph always writes to the same tensors.
-                self._earlier.append((name, result, _bits(result)))
+                self._earlier.append((name, result, bits_of(result)))
         if names[0] not in outputs:
             raise UsageError(f"the kernel neither returned '{names[0]}' nor has such a parameter")
         return outputs

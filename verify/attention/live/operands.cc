@@ -113,8 +113,9 @@ void RequireTypes(const AttentionProblem& problem, const Abilities& path) {
     throw Inexpressible(Text("the kernel does not take {} queries", query));
   }
   for (const std::string_view cache : {FormatName(problem.keys), FormatName(problem.values)}) {
-    if (lists(path.kv_formats, cache) || (cache == query && lists(path.kv_formats, "same")))
-      continue;
+    const bool paired = cache == query || query == kBf16.name || !path.quantized_needs_bf16;
+    if (paired && lists(path.kv_formats, cache)) continue;
+    if (cache == query && lists(path.kv_formats, "same")) continue;
     throw Inexpressible(Text("the kernel does not take {} caches with {} queries", cache, query));
   }
 }

@@ -17,6 +17,12 @@ void AddMemoryFamilies(Planner& planner);
 // Every pair of levels of every two dimensions, in as few trials as a greedy search finds.
 void AddCrossedFamily(Planner& planner);
 
+// The cases of vLLM's tests of sinks on ROCm.
+void AddVllmSinkFamily(Planner& planner);
+
+// The whole suite of a GPU MODE submission.
+void AddSubmissionFamily(Planner& planner);
+
 // The expensive trials, which come last: long rows and far pages.
 void AddLargeFamilies(Planner& planner);
 

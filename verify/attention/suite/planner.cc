@@ -15,6 +15,7 @@ std::vector<Types> TypesOf(const Abilities& abilities) {
     const Format& query = FormatNamed(dtype);
     for (const std::string& listed : abilities.kv_formats) {
       const std::string cache = listed == "same" ? dtype : listed;
+      if (abilities.quantized_needs_bf16 && cache != dtype && query != kBf16) continue;
       const bool packed = cache == "fp8_ds_mla" || cache == "mxfp4";
       const bool fits =
           packed ? abilities.op != "attention" && query.Bits() == 16
@@ -132,11 +133,12 @@ void Planner::Add(const Draft& draft) {
 }
 
 void Planner::Add(const std::string& id, std::vector<Scenario> calls, CallMode mode,
-                  Agreement agreement) {
+                  Agreement agreement, std::string excuse) {
   Trial& trial = trials_.emplace_back();
   trial.id = id;
   trial.mode = mode;
   trial.agreement = agreement;
+  trial.excuse = std::move(excuse);
   for (Scenario& call : calls) {
     Fit(call);
     trial.skipped_because = Obstacle(call);
@@ -151,5 +153,7 @@ void Planner::Add(const std::string& id, std::vector<Scenario> calls, CallMode m
     return cases;
   };
 }
+
+void Planner::Add(Trial trial) { trials_.push_back(std::move(trial)); }
 
 }  // namespace lastbit::suite

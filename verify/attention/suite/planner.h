@@ -38,7 +38,10 @@ class Planner {
 
   // Adds the draft as a trial of one call, or as a skipped one if the kernel cannot express it.
   void Add(const Draft& draft);
-  void Add(const std::string& id, std::vector<Scenario> calls, CallMode mode, Agreement agreement);
+  void Add(const std::string& id, std::vector<Scenario> calls, CallMode mode, Agreement agreement,
+           std::string excuse = "");
+  // For calls that no scenario describes.
+  void Add(Trial trial);
 
   std::vector<Trial> TakeTrials() { return std::move(trials_); }
 

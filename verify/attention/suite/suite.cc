@@ -28,10 +28,15 @@ Types TypesPreferring(const Planner& planner, const Format& query) {
 std::vector<Trial> AttentionSuite(const Abilities& abilities, const Contract& contract,
                                   SuiteSize size, uint64_t seed) {
   suite::Planner planner(abilities, contract, size, seed);
+  if (abilities.submission) {
+    suite::AddSubmissionFamily(planner);
+    return planner.TakeTrials();
+  }
   suite::AddNumberFamilies(planner);
   suite::AddShapeFamilies(planner);
   suite::AddMemoryFamilies(planner);
   suite::AddCrossedFamily(planner);
+  suite::AddVllmSinkFamily(planner);
   suite::AddLargeFamilies(planner);
   return planner.TakeTrials();
 }

@@ -1,0 +1,131 @@
+"""FlashMLA's dense decode, sparse decode and sparse prefill."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .._worker.path import KernelPath
+from .batches import Chosen, in_even_batches, padded_lists
+from .library import Library, on_device
+
+_VALUE_WIDTH = 512
+
+
+def _by_token(out: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From [B,s_q,H,D] and [B,H,s_q]."""
+    return out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
+
+
+def _given(**arguments: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """Older versions lack these, and still run the cases that do too."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _flat_rows(cache: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The cache as [rows,1,D] without a copy, and the slots as rows of that, as vLLM does it."""
+    pages, page_size, width = cache.shape
+    if page_size == 1:
+        return cache, slots
+    page_rows, rest = divmod(cache.stride(0), cache.stride(1))
+    if rest != 0 or page_rows < page_size:
+        raise NotImplementedError("the cache's keys do not lie on one grid of rows")
+    count = (pages - 1) * page_rows + page_size
+    rows = cache.as_strided((count, 1, width), (cache.stride(1), width, 1))
+    moved = slots.long() // page_size * page_rows + slots % page_size
+    return rows, torch.where(slots < 0, slots, moved.clamp(max=2**31 - 1).int())
+
+
+class _Kernels:
+    def __init__(self, flash_mla: Any) -> None:
+        self._flash_mla = flash_mla
+
+    def dense(
+        self,
+        q: torch.Tensor,
+        kv_cache: torch.Tensor,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        qo_indptr: torch.Tensor,
+        sm_scale: float,
+        causal: bool,
+    ) -> object:
+        def decode(count: int, requests: Chosen, tokens: Chosen) -> tuple[torch.Tensor, ...]:
+            lengths = seq_lens[requests]
+            plan = self._flash_mla.get_mla_metadata(lengths, count * q.shape[1], 1)
+            out, lse = self._flash_mla.flash_mla_with_kvcache(
+                q[tokens].unflatten(0, (-1, count)),
+                kv_cache.unsqueeze(2),
+                block_table[requests],
+                lengths,
+                _VALUE_WIDTH,
+                *plan,
+                softmax_scale=sm_scale,
+                causal=causal,
+            )
+            return _by_token(out, lse)
+
+        return in_even_batches(qo_indptr, decode)
+
+    def sparse_decode(
+        self,
+        q: torch.Tensor,
+        kv_cache: torch.Tensor,
+        topk_indices: torch.Tensor,
+        qo_indptr: torch.Tensor,
+        sm_scale: float,
+        sinks: torch.Tensor | None,
+    ) -> object:
+        batch, heads = len(qo_indptr) - 1, q.shape[1]
+        lists = padded_lists(topk_indices, 64).unflatten(0, (batch, -1))
+        _, count, top_k = lists.shape
+        unused = qo_indptr.new_zeros(batch)  # Older versions want lengths and a table too.
+        plan = self._flash_mla.get_mla_metadata(unused, count * heads, 1, heads, True, top_k)
+        out, lse = self._flash_mla.flash_mla_with_kvcache(
+            q.unflatten(0, (batch, count)),
+            kv_cache.unsqueeze(2),
+            unused.unsqueeze(1),
+            unused,
+            _VALUE_WIDTH,
+            *plan,
+            softmax_scale=sm_scale,
+            is_fp8_kvcache=True,
+            indices=lists,
+            **_given(attn_sink=sinks),
+        )
+        return _by_token(out, lse)
+
+    def sparse_prefill(
+        self,
+        q: torch.Tensor,
+        kv_cache: torch.Tensor,
+        topk_indices: torch.Tensor,
+        topk_length: torch.Tensor | None,
+        sm_scale: float,
+        sinks: torch.Tensor | None,
+    ) -> object:
+        rows, lists = _flat_rows(kv_cache, padded_lists(topk_indices, 128))
+        out, _, lse = self._flash_mla.flash_mla_sparse_fwd(
+            q,
+            rows,
+            lists.unsqueeze(1),
+            sm_scale,
+            _VALUE_WIDTH,
+            **_given(attn_sink=sinks, topk_length=topk_length),
+        )
+        return out, lse
+
+
+def paths(name: str, device: str) -> list[KernelPath]:
+    prefill = name == "flashmla-sparse-prefill"
+    needed = "flash_mla_sparse_fwd" if prefill else "flash_mla_with_kvcache"
+    library = Library("FlashMLA", "flash_mla", needed)
+    kernels = _Kernels(library.module)
+    path = functools.partial(KernelPath, profile=name, source=library.source)
+    if name == "flashmla-dense":
+        return [path(run=on_device(kernels.dense, device), page_sizes="64")]
+    run = on_device(kernels.sparse_prefill if prefill else kernels.sparse_decode, device)
+    cache = "same" if prefill else "fp8_ds_mla"
+    return [path(run=run, dtypes="bf16", kv_formats=cache, heads="64,128")]

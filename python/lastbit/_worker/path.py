@@ -1,0 +1,35 @@
+"""What the worker calls: a user's function, or an adapter's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelPath:
+    """A function that asks for its inputs by name, and what it can be given.
+
+    The lists are those of a LastbitCapability. An empty one leaves the choice to the signature.
+    """
+
+    run: Callable[..., object]
+    profile: str = ""
+    dtypes: str = ""
+    kv_formats: str = ""
+    heads: str = ""
+    page_sizes: str = ""
+    features: str = "strides"
+    source: str = ""  # The library and its version, for saved cases.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restated:
+    """A result that is to be judged against other operands than those of the call."""
+
+    out: object
+    tensors: Mapping[str, torch.Tensor]  # These replace the queries, the cache and their scales.
+    metadata: Mapping[str, str]
+    note: str

@@ -1,0 +1,40 @@
+// The built-in adapters for kernel libraries. Each is in the module of python/lastbit/_adapters
+// that its name starts with.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+namespace lastbit {
+
+inline std::vector<std::string> AdapterNames() {
+  return {"aiter",
+          "aiter-a16w16-gfx942",
+          "aiter-a16w16-gfx950",
+          "aiter-a16w8-gfx942",
+          "aiter-a16w8-gfx950",
+          "aiter-a8w8-gfx942",
+          "aiter-a8w8-gfx950",
+          "ascend",
+          "ascend-cache-write",
+          "ascend-chunked-prefill",
+          "ascend-prefill",
+          "deepgemm-indexer",
+          "flashinfer-fa2",
+          "flashinfer-fa3",
+          "flashmla-dense",
+          "flashmla-sparse-decode",
+          "flashmla-sparse-prefill",
+          "torch-cudnn",
+          "torch-efficient",
+          "torch-flash",
+          "torch-math",
+          "vllm-triton"};
+}
+
+inline bool IsAdapter(const std::string& spec) {
+  return std::ranges::count(AdapterNames(), spec) > 0;
+}
+
+}  // namespace lastbit
