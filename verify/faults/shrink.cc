@@ -69,6 +69,8 @@ std::optional<TrialRun> Shrink(Kernel& kernel, const TrialRun& failed, const Pro
                                const Execution& execution) {
   const CallOutcome& culprit = failed.calls[failed.culprit];
   if (failed.disagreed || culprit.timed_out) return std::nullopt;
+  // Outside the contest's shapes a submission may fail for another reason, and rightly.
+  if (kernel.Paths().front().submission) return std::nullopt;
   const Execution unwatched{execution.threads};
   Shrinking shrinking(kernel, failed, profile, unwatched);
   try {

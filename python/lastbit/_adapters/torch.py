@@ -20,6 +20,13 @@ _BACKENDS = {
 _REFUSALS = ("No available kernel", "No viable backend")
 
 
+def _reason(warned: list[warnings.WarningMessage]) -> str:
+    """PyTorch warns of why it passed over each back end, those that are turned off included."""
+    lines = (str(warning.message).partition(" (Triggered")[0] for warning in warned)
+    reasons = [line for line in lines if "not used because" not in line and "disabled" not in line]
+    return " ".join(reasons) or "this back end does not take such a call"
+
+
 class _Attention:
     def __init__(self, backend: SDPBackend) -> None:
         self._backend = backend
@@ -45,8 +52,7 @@ class _Attention:
         if not calls:
             raise NotImplementedError("PyTorch's attention takes no call without keys")
         out = q.new_zeros(*q.shape[:2], v.shape[2])
-        with sdpa_kernel(self._backend), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of each back end that was turned off.
+        with sdpa_kernel(self._backend):
             for rows, seen in calls:
                 operands = (one.transpose(0, 1)[None] for one in (q[rows], k[seen], v[seen]))
                 result = self._attend(*operands, sm_scale=sm_scale, causal=causal)
@@ -65,14 +71,16 @@ class _Attention:
         group = q.shape[1] // k.shape[1]
         if self._backend == SDPBackend.EFFICIENT_ATTENTION and group > 1:
             k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
-        try:
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, scale=sm_scale, enable_gqa=group > 1, **mask
-            )
-        except RuntimeError as error:
-            if not any(phrase in str(error) for phrase in _REFUSALS):
-                raise
-            raise NotImplementedError("this back end does not take such a call") from None
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            try:
+                return torch.nn.functional.scaled_dot_product_attention(
+                    q, k, v, scale=sm_scale, enable_gqa=group > 1, **mask
+                )
+            except RuntimeError as error:
+                if not any(phrase in str(error) for phrase in _REFUSALS):
+                    raise
+                raise NotImplementedError(_reason(warned)) from None
 
     def _mask(self, q: torch.Tensor, k: torch.Tensor) -> dict[str, object]:
         """PyTorch's own causal flag aligns the queries with the first keys, not the last."""

@@ -1,21 +1,23 @@
-"""Handing tensors back to the command, as a case file that lies in memory."""
+"""Handing tensors back to the command, as a case file."""
 
 from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
+from typing import IO
 
 import torch
 
 from .buffers import bits_of, name_of
 
 
-class MemoryFile:
+class UnnamedFile:
     """It holds the latest case, and goes with the process."""
 
     def __init__(self) -> None:
-        self._descriptor: int | None = None
+        self._file: IO[bytes] | None = None
 
     def write(self, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
         """Returns the path by which the command reads it."""
@@ -35,9 +37,9 @@ class MemoryFile:
         text += b" " * (-len(text) % 8)
 
         # The command may still have the one before mapped, so that is not written again.
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor = os.memfd_create("lastbit-case")
-        with open(self._descriptor, "wb", closefd=False) as file:
-            file.writelines([len(text).to_bytes(8, "little"), text, data])
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        if self._file is not None:
+            self._file.close()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.writelines([len(text).to_bytes(8, "little"), text, data])
+        self._file.flush()
+        return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"

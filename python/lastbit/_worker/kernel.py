@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .buffers import POISON, Buffer, bits_of, dtype_named, map_arena
-from .case_file import MemoryFile
+from .case_file import UnnamedFile
 from .function import Function, UsageError
 from .load import load_paths
 from .path import KernelPath, Restated
@@ -84,7 +84,7 @@ class Kernel:
         self._callees = [_Callee(path) for path in load_paths(spec, self._device)]
         self._callee = self._callees[0]  # That of the current call.
 
-        self._restated = MemoryFile()
+        self._restated = UnnamedFile()
         self._arena: mmap.mmap | None = None
         self._buffers: list[Buffer] = []
         self._graph: torch.cuda.CUDAGraph | None = None
