@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 
 # What a library is called on: the number of queries a request, the requests, and their tokens.
-Chosen = slice | torch.Tensor
+Chosen: TypeAlias = slice | torch.Tensor
 EvenCall = Callable[[int, Chosen, Chosen], Sequence[torch.Tensor]]
 
 
