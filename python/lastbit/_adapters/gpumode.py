@@ -207,8 +207,15 @@ def _note(reading: probe.Reading) -> str:
     return f"The submission reads the {names} caches{rounds}, so they were given equal keys."
 
 
+def _has_narrow_sums(device: str) -> bool:
+    """Whether the GPU may add fp8 products with 13 bits, as Ada and Hopper do."""
+    if device == "cpu" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability() not in {(8, 0), (8, 6), (10, 0), (10, 3)}
+
+
 def paths(entry: Callable[..., Any], device: str) -> list[KernelPath]:
-    profile = getattr(entry, "profile", "")
+    profile = getattr(entry, "profile", "generic" if _has_narrow_sums(device) else "gpumode")
     return [
         KernelPath(
             run=on_device(_Submission(entry, device).run, device),
