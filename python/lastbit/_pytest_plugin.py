@@ -53,19 +53,19 @@ def _failure_path(config: pytest.Config, node_id: str) -> Path:
 
 
 class _Suites:
-    """Turns each `suite_test` into tests, and runs them."""
+    """Turns each `suite_test` into tests, and keeps their kernels' processes."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._open: list[Suite] = []
         self._verdicts: dict[str, set[object]] = defaultdict(set)  # By the test's name.
 
-    def _use(self, suite: Suite) -> None:
+    def use(self, suite: Suite) -> None:
         self._open = [other for other in self._open if other is not suite] + [suite]
         while len(self._open) > _MOST_OPEN_SUITES:
             self._open.pop(0).close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         while self._open:
             self._open.pop().close()
 
@@ -84,7 +84,7 @@ class _Suites:
         name = f"{metafunc.cls.__qualname__}.{node.name}" if metafunc.cls else node.name
         given = {key: value for key, value in overrides.items() if value is not None}
         suite = Suite(settings, metafunc.module, name, given)
-        self._use(suite)
+        self.use(suite)
         # A kernel that cannot be loaded is one failing test. A collection error would stop the
         # whole run, and could not be skipped by a mark.
         trials: dict[str, str | ValueError]
@@ -102,35 +102,7 @@ class _Suites:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not session.items or session.items[0].get_closest_marker("lastbit") is None:
-            self._close()  # Other tests come first, and may need the GPU's memory.
-
-    @pytest.fixture(scope="module")
-    def _lastbit_processes(self) -> Iterator[None]:
-        yield
-        self._close()
-
-    @pytest.fixture
-    def lastbit_trial(
-        self, request: pytest.FixtureRequest, _lastbit_processes: None
-    ) -> Callable[[], None]:
-        """Runs one case of a `lastbit.suite_test`."""
-        suite, trial = request.param
-
-        def run() -> None:
-            __tracebackhide__ = True
-            if isinstance(trial, ValueError):
-                pytest.fail(str(trial), pytrace=False)
-            self._use(suite)
-            standing, message, report, known_reason = suite.run(trial)
-            request.node.user_properties.append(("lastbit_verdict", standing))
-            if standing == "known failure":
-                pytest.xfail(known_reason)
-            if standing in ("skipped", "inconclusive"):
-                pytest.skip(message if standing == "skipped" else f"inconclusive: {message}")
-            if standing != "pass":
-                pytest.fail(report.rstrip(), pytrace=False)
-
-        return run
+            self.close()  # Other tests come first, and may need the GPU's memory.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         verdict = dict(report.user_properties).get("lastbit_verdict")
@@ -142,7 +114,7 @@ class _Suites:
         return sorted(test for test, verdicts in self._verdicts.items() if verdicts <= undecided)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._close()
+        self.close()
         sees_every_test = not hasattr(self._config, "workerinput")  # Not a worker of pytest-xdist.
         if sees_every_test and self._unverified() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -151,6 +123,35 @@ class _Suites:
         for test in self._unverified():
             line = f"FAILED {test}: no case passed, so nothing is verified"
             terminalreporter.write_line(line, red=True)
+
+
+@pytest.fixture(scope="module")
+def _lastbit_suites(pytestconfig: pytest.Config) -> Iterator[_Suites]:
+    suites = pytestconfig.pluginmanager.get_plugin("lastbit-suites")
+    assert isinstance(suites, _Suites)
+    yield suites
+    suites.close()
+
+
+@pytest.fixture
+def lastbit_trial(request: pytest.FixtureRequest, _lastbit_suites: _Suites) -> Callable[[], None]:
+    """Runs one case of a `lastbit.suite_test`."""
+    suite, trial = request.param
+
+    def run() -> None:
+        if isinstance(trial, ValueError):
+            pytest.fail(str(trial), pytrace=False)
+        _lastbit_suites.use(suite)
+        standing, message, report, known_reason = suite.run(trial)
+        request.node.user_properties.append(("lastbit_verdict", standing))
+        if standing == "known failure":
+            pytest.xfail(known_reason)
+        if standing in ("skipped", "inconclusive"):
+            pytest.skip(message if standing == "skipped" else f"inconclusive: {message}")
+        if standing != "pass":
+            pytest.fail(report.rstrip(), pytrace=False)
+
+    return run
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -18,6 +18,9 @@ from lastbit._case import Case, FilePath, assemble
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
 
+# A kernel's parameter with one of these names means something else.
+_ABOUT_THE_FILE = {"device", "format", "profile", "source", "version"}
+
 
 def _is_tracing() -> bool:
     """Tensors then have no values yet, and copying one would break the capture."""
@@ -140,8 +143,7 @@ class Recorder:
         returned: Sequence[str | None] = outputs if returns is None else returns
         stated = [*names.values(), *constants, *filter(None, returned)]
         _keywords.require_known((name for name in stated if name not in known), ops[0])
-        # A kernel's own `device` or `source` is not the case's metadata.
-        binding = _Binding(kernel, names, known - {"profile", "source", "device"})
+        binding = _Binding(kernel, names, known - _ABOUT_THE_FILE)
         label = getattr(kernel, "__name__", type(kernel).__name__)
 
         def inputs(fields: Mapping[str, object]) -> Case:

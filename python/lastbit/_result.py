@@ -60,6 +60,8 @@ def result_of(fields: dict[str, Any]) -> Result:
 class VerificationError(AssertionError):
     """What `assert_attention` raises for any verdict but a pass. Its text is the whole report."""
 
+    __module__ = "lastbit"  # As a traceback names it.
+
     result: Result
     case: Case
     _profile: ProfileLike | None

@@ -67,7 +67,6 @@ def suite_test(
         raise TypeError("profile must be a name or a path, so that the rerun command can give it")
 
     def test(self: object = None, /, *, lastbit_trial: Callable[[], None]) -> None:
-        __tracebackhide__ = True
         lastbit_trial()
 
     settings = Settings(

@@ -43,8 +43,7 @@ def test_a_saved_case_is_read_by_others(tmp_path):
 
 def test_a_path_a_case_and_keywords_are_one_call():
     case = lastbit.load_case(CAPTURE)
-    stated = {key: case.metadata[key] for key in ("sm_scale", "lse_base", "profile")}
-    by_keywords = lastbit.verify(name=case.name, **case.tensors, **stated)
+    by_keywords = lastbit.verify(name=case.name, **case.tensors, **case.metadata)
     assert lastbit.verify(CAPTURE) == lastbit.verify(case) == by_keywords
     assert lastbit.verify(CAPTURE, tier="exact").compared == case["out"].size + case["lse"].size
     assert lastbit.verify(CAPTURE, out=np.zeros_like(case["out"])).verdict == "fail"

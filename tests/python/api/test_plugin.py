@@ -28,6 +28,7 @@ def run_pytest(folder, source, *flags):
         | {
             "LASTBIT": str(command.LASTBIT),
             "PYTHONPATH": f"{command.ROOT / 'python'}:{command.ROOT / 'tests/python/api'}",
+            "PYTEST_ADDOPTS": "-W error::pytest.PytestDeprecationWarning",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         },
         capture_output=True,
