@@ -28,6 +28,7 @@ CaseNames CaseNamesOf(std::string_view op) {
     Add(names.metadata, {"kv_layout", "page_count"});
   }
   if (op == "chunked_prefill") Add(names.metadata, {"lse_layout"});
+  if (op.starts_with("indexer_")) Add(names.metadata, {"kv_format"});
   return names;
 }
 

@@ -50,13 +50,15 @@ Execution On(Threads threads) { return {threads.value_or(AvailableThreads())}; }
 Tensor Borrowed(const std::string& dtype, Shape shape, Shape strides, uintptr_t address,
                 const py::object& owner) {
   const auto release = [](PyObject* object) {
-    const py::gil_scoped_acquire held;
+    const py::gil_scoped_acquire acquired;
     Py_DECREF(object);
   };
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const auto* data = reinterpret_cast<const std::byte*>(address);
+  // The owner points at the data, which is how RequireUnchanged finds a file behind it.
+  const std::shared_ptr<PyObject> held(owner.inc_ref().ptr(), release);
   return {Parse<DType>("dtype", dtype), std::move(shape), std::move(strides), data,
-          std::shared_ptr<PyObject>(owner.inc_ref().ptr(), release)};
+          std::shared_ptr<const void>(held, data)};
 }
 
 Tensor Adopted(const Shape& shape, std::vector<double> values) {
@@ -126,6 +128,7 @@ void BindCases(py::module_& module) {
   });
   module.def("load", [](const std::string& path) { return LoadCase(path); });
   module.def("save", [](const Case& source, const std::string& path) {
+    RequireUnchanged(source);
     Interruptibly([&] { SaveCase(source, path); });
   });
   module.def("write_text",
@@ -157,6 +160,7 @@ py::tuple Emulate(const Case& source, const Chosen& chosen, const std::string& f
   std::vector<std::string> notes;
   const Case emulated = Interruptibly(
       [&] { return Emulated(source, ProfileFor(source, chosen), fault, On(threads), notes); });
+  RequireUnchanged(source);
   return py::make_tuple(emulated, Decoded(notes));
 }
 
@@ -167,6 +171,7 @@ py::tuple ExpectOf(const Case& source, const Chosen& chosen, const Word& tier, c
   if (form) settings.form = Parse<Dequantization>("dequantization", *form);
   Expectations found = Interruptibly(
       [&] { return Expect(source, ProfileFor(source, chosen), settings, On(threads)); });
+  RequireUnchanged(source);
   const py::object lse = found.lse ? py::object(FieldsOf(std::move(*found.lse))) : py::none();
   return py::make_tuple(FieldsOf(std::move(found.out)), lse,
                         found.form ? Word(Name(*found.form)) : Word());
@@ -200,6 +205,7 @@ py::dict IdentifyFrom(const std::vector<Case>& cases, const std::string& kernel,
   options.effort = effort;
   const Identified identified =
       Interruptibly([&] { return Identify(cases, options, chosen, On(threads)); });
+  for (const Case& source : cases) RequireUnchanged(source);
   return py::dict("exact"_a = identified.found.IsExact(),
                   "unsettled"_a = Decoded(identified.found.unsettled),
                   "report"_a = Decoded(identified.report), "toml"_a = Decoded(identified.profile));

@@ -81,6 +81,8 @@ def require_known(keywords: Iterable[str], op: str) -> None:
 def _word(name: str, value: TensorLike) -> str:
     if isinstance(value, str):
         return value
+    if name == "kv_format":  # It may be a dtype.
+        return str(getattr(value, "__name__", value))
     if name.endswith("_strides") and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     if is_torch(value) or isinstance(value, np.ndarray | np.generic):

@@ -76,7 +76,7 @@ Expectations OfAttention(const Case& source, const Profile& profile,
 
   // With the axes of the case's own output, so that subtracting the two cannot broadcast.
   Shape shape = source.Require(has_outputs ? "out" : problem.queries.parts[0].tensor).shape;
-  shape.back() = problem.value_width;
+  if (!has_outputs) shape.back() = problem.value_width;
   Expected out = Blank(shape, settings.tier.has_value());
   Expected lse = Blank({problem.tokens, problem.heads}, settings.tier.has_value());
   if (settings.tier) {
@@ -124,18 +124,19 @@ Expectations OfJudgedOp(const Case& source, Profile profile, const ExpectationSe
   }
   const Op& op = OpNamed(source.OpName());
   const Case emulated = op.Emulate(source, profile, execution);
-  const Shape& shape = emulated.Require("out").shape;
-  found.out = Blank(shape, settings.tier.has_value());
+  found.out = Blank(emulated.Require("out").shape, settings.tier.has_value());
   Expected lse;
+  int64_t width = 0;  // Of a row, whichever axes the output has.
   const ExpectationListener listener(
       [&](int64_t tokens, int heads) {
         lse = Blank({tokens, heads}, settings.tier.has_value());
+        width = std::ssize(found.out.reference) / std::max<int64_t>(tokens * heads, 1);
         std::ranges::fill(lse.reference, -INFINITY);  // An empty row's mark is not compared.
         std::ranges::fill(lse.allowance, 0);
       },
       [&](const Output& output, int64_t row, int64_t column, Ball expected) {
         if (output.name == "lse") return Store(expected, row, lse);
-        Store(expected, row * shape.back() + column, found.out);
+        Store(expected, row * width + column, found.out);
       });
   op.Verify(emulated, profile, settings.tier.value_or(Tier::kBound), execution);
   if (emulated.Find("lse") != nullptr) found.lse = std::move(lse);

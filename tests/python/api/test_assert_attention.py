@@ -128,6 +128,8 @@ def test_fp8_caches_are_read_with_their_scale(dtype, library):
     lastbit.assert_attention(out, **call | {"kv_cache": cache, "kv_scale": 0.25})
     with pytest.raises(AssertionError):
         lastbit.assert_attention(out, **call | {"kv_cache": cache, "kv_scale": 1})
+    raw = cache.view(np.uint8) if library == "numpy" else cache.view(as_torch(np.uint8([0])).dtype)
+    lastbit.assert_attention(out, **call | {"kv_cache": raw}, kv_scale=0.25, kv_format=cache.dtype)
 
 
 def test_reversed_and_byte_swapped_arrays_are_read_by_value():

@@ -41,6 +41,17 @@ def test_a_saved_case_is_read_by_others(tmp_path):
         case.save(tmp_path / "absent" / "case.safetensors")
 
 
+@pytest.mark.parametrize("use", ["verify", "emulate", "reference"])
+def test_a_file_that_is_cut_short_under_a_case_is_refused(tmp_path, use):
+    path = tmp_path / "case.safetensors"
+    path.write_bytes(CAPTURE.read_bytes())
+    case = lastbit.load_case(path)
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size - 2)
+    with pytest.raises(ValueError, match="changed while"):
+        getattr(lastbit, use)(case)
+
+
 def test_a_path_a_case_and_keywords_are_one_call():
     case = lastbit.load_case(CAPTURE)
     by_keywords = lastbit.verify(name=case.name, **case.tensors, **case.metadata)

@@ -20,6 +20,8 @@ def test_the_reference_is_numpys_in_fp64():
     for found, expected in zip(lastbit.reference(**call), exact(**call), strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12)
     assert lastbit.reference(**call | {"q": call["q"][:, None]}).out.shape == (3, 1, 4, 512)
+    flat = lastbit.reference(out=np.zeros((3, 4 * 512), BF16), **call).out
+    np.testing.assert_allclose(flat, exact(**call)[0].reshape(3, -1), rtol=0, atol=1e-12)
 
 
 def test_the_allowance_is_where_a_verdict_turns():
@@ -74,9 +76,11 @@ def merge_states():
 
 
 def chunked_prefill():
-    q, k, v = noise(1, 1, 16), noise(30, 1, 16), noise(30, 1, 8)
+    q, k, v = noise(1, 2, 16), noise(30, 1, 16), noise(30, 1, 8)
     sizes = {"qo_indptr": [0, 1], "kv_indptr": [0, 30], "sm_scale": 0.25, "chunk_length": 8}
-    return {"q": q, "k": k, "v": v, **sizes}, *softmax_attention(q, k[:, 0], v[:, 0], 0.25)
+    out, lse = softmax_attention(q, k[:, 0], v[:, 0], 0.25)
+    flat = {"out": np.zeros((1, 16), BF16), "lse": np.zeros((1, 2), np.float32)}
+    return {"q": q, "k": k, "v": v, **sizes, **flat}, out.reshape(1, 16), lse
 
 
 def mla_layer():
@@ -109,6 +113,7 @@ def test_the_indexer_is_nan_outside_its_spans():
     inside = (keys >= case["cu_seqlen_ks"][:, None]) & (keys < case["cu_seqlen_ke"][:, None])
     np.testing.assert_allclose(lastbit.reference(case).out, np.where(inside, logits, np.nan))
     assert (abs(case["logits"] - logits) <= lastbit.budget(case).allowance)[inside].all()
+    assert lastbit.verify(case, q=case["q"].view(np.uint8), kv_format="e4m3fn")
 
 
 def test_an_op_of_integers_points_to_the_emulator():
