@@ -12,6 +12,8 @@
 #include <cstring>
 #include <system_error>
 
+#include "support/interrupt.h"
+
 namespace lastbit {
 namespace {
 
@@ -103,6 +105,7 @@ std::optional<Reply> WorkerProcess::Exchange(std::string_view request, double se
   const Clock::time_point start = Clock::now();
   Block block;
   while (true) {
+    ThrowIfInterrupted();
     if (std::optional<Reply> reply = TakeReply()) return reply;
     const double left = seconds - std::chrono::duration<double>(Clock::now() - start).count();
     const auto events = static_cast<int16_t>(request.empty() ? POLLIN : POLLIN | POLLOUT);

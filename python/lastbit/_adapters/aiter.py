@@ -114,6 +114,8 @@ def paths(name: str, device: str) -> list[KernelPath]:
         kinds = ["a16w16", "a16w8", "a8w8"] if persistent else ["a16w16"]
     else:
         *kinds, architecture = name.split("-")[1:]
+        if kinds != ["a16w16"]:
+            Library("AITER", "aiter", "get_mla_metadata_v1")
     fp8 = str(fp8_of(architecture)).removeprefix("torch.float8_")
     return [
         KernelPath(

@@ -81,6 +81,8 @@ class _Indexer:
         columns: int,
     ) -> torch.Tensor:
         library = self._deep_gemm
+        if not hasattr(library, "get_paged_mqa_logits_metadata"):
+            raise NotImplementedError("this build of DeepGEMM has no paged kernel")
         plan = library.get_paged_mqa_logits_metadata(lengths, cache.shape[1], library.get_num_sms())
         rest = (cache, weights, lengths, table, plan, columns)
         if self._is_legacy:
@@ -90,6 +92,8 @@ class _Indexer:
 
 def paths(name: str, device: str) -> list[KernelPath]:
     library = Library("DeepGEMM", "deep_gemm")
+    if not hasattr(library.module, "fp8_mqa_logits"):
+        library.require("fp8_fp4_mqa_logits")
     run = on_device(_Indexer(library.module).run, device)
     return [
         KernelPath(run=run, profile=name, source=library.source, heads="32,64", page_sizes="64")

@@ -17,6 +17,7 @@ from .gpumode_formats import Caches, Scaled, dequantize_mxfp4, exact_queries
 from .library import on_device
 
 _SM_SCALE = 1 / 24
+_LENGTHS = (1024, 8192)
 _CONFIG = {
     "num_heads": 16,
     "num_kv_heads": 1,
@@ -120,14 +121,15 @@ class _Submission:
             keys = stored.float() * scale
             if stored.dtype == self._fp8:
                 given["fp8"] = stored, scale
-        if len(reading.formats) > 1:
+        # With fp8 queries no contract rounds the cache, so its products must need no rounding.
+        if len(reading.formats) > 1 or (reading.formats == ("fp8",) and reading.queries != "bf16"):
             return Caches.agreeing(keys, self._fp8, in_mxfp4="mxfp4" in reading.formats)
         return dataclasses.replace(Caches.of(keys, self._fp8), **given)
 
     def _call(self, inputs: list[torch.Tensor], seq_lens: torch.Tensor, form: _MxForm) -> object:
         q, bf16, fp8, fp8_scale, packed, exponents, qo_indptr, kv_indptr = inputs
         kv_data = {"bf16": bf16, "fp8": (fp8, fp8_scale), "mxfp4": form.present(packed, exponents)}
-        config = _CONFIG | {"batch_size": len(seq_lens), "kv_seq_len": int(seq_lens.max())}
+        config = _CONFIG | {"batch_size": len(seq_lens), "kv_seq_len": _stated_length(seq_lens)}
         return self._entry((q, kv_data, qo_indptr, kv_indptr, config))
 
     def _probe(self, seq_lens: torch.Tensor) -> tuple[probe.Reading, _MxForm]:
@@ -161,6 +163,12 @@ class _Submission:
         if not isinstance(out, torch.Tensor) or out.shape != (*q.shape[:2], _CONFIG["v_head_dim"]):
             return probe.Reading()  # The call itself will say what is wrong.
         return probe.reading_of(out[seq_lens.argmax().item()])
+
+
+def _stated_length(seq_lens: torch.Tensor) -> int:
+    """Of a ragged batch, the mean if that is one of the task's lengths, and else the longest."""
+    mean, rest = divmod(int(seq_lens.sum()), len(seq_lens))
+    return mean if rest == 0 and mean in _LENGTHS else int(seq_lens.max())
 
 
 def _inputs(

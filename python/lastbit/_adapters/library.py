@@ -15,14 +15,26 @@ from .._worker.function import UsageError
 _WANTS_GPU = re.compile(r"\bcuda|\bgpus?\b|\bhip\b|\bnpu\b|\bdrivers?\b", re.IGNORECASE)
 
 
-class Library:
-    """A module of the library called `title`, which must define `needed`."""
+def _import(module: str, formerly: str) -> object:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not formerly or not module.startswith(error.name or ""):
+            raise
+    return importlib.import_module(formerly)
 
-    def __init__(self, title: str, module: str, *needed: str) -> None:
+
+class Library:
+    """A module of the library called `title`, which must define `needed`.
+
+    `formerly` is the module's name in earlier versions.
+    """
+
+    def __init__(self, title: str, module: str, *needed: str, formerly: str = "") -> None:
         package = module.partition(".")[0]
         advice = "Install it, or choose another interpreter with --python."
         try:
-            self.module: Any = importlib.import_module(module)
+            self.module: Any = _import(module, formerly)
         except Exception as error:  # Without a GPU or a driver, libraries raise anything.
             if isinstance(error, ModuleNotFoundError) and error.name == package:
                 problem = f"{title} is not installed: {sys.executable} has no module '{package}'"
@@ -34,11 +46,14 @@ class Library:
         version = getattr(sys.modules[package], "__version__", "")
         self.source = f"{title} {version}".strip()
         for name in needed:
-            if not hasattr(self.module, name):
-                raise UsageError(
-                    f"the module {module} of {self.source} has no '{name}', so it is not a version "
-                    "that this adapter knows"
-                )
+            self.require(name)
+
+    def require(self, name: str) -> None:
+        if not hasattr(self.module, name):
+            raise UsageError(
+                f"the module {self.module.__name__} of {self.source} has no '{name}', so it is not "
+                "a version that this adapter knows"
+            )
 
 
 def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,7 +57,8 @@ def _supply_contest_modules(folder: Path) -> None:
         "utils": {"make_match_reference": lambda *_, **__: _no_checker},
     }
     for name, contents in modules.items():
-        if not (folder / f"{name}.py").exists() and not (folder / name).is_dir():
+        found = PathFinder.find_spec(name, [str(folder), *sys.path])
+        if found is None or found.origin is None:  # A mere folder of that name is no module.
             vars(sys.modules.setdefault(name, types.ModuleType(name))).update(contents)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from .._worker.function import UsageError
 from .._worker.path import KernelPath
 from .library import Library, accepted, on_device
 
@@ -11,9 +12,13 @@ _SPLITS = 4  # As in the profile's recipe.
 
 
 def paths(name: str, device: str) -> list[KernelPath]:
-    module = "vllm.v1.attention.ops.triton_decode_attention"
-    library = Library("vLLM", module, "decode_attention_fwd")
+    module = "attention.ops.triton_decode_attention"
+    library = Library(
+        "vLLM", f"vllm.v1.{module}", "decode_attention_fwd", formerly=f"vllm.{module}"
+    )
     decode = library.module.decode_attention_fwd
+    if not accepted(decode, lse=None):
+        raise UsageError(f"{library.source} is too old: its decode_attention_fwd writes no LSE")
 
     def run(
         q: torch.Tensor,

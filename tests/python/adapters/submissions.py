@@ -57,7 +57,7 @@ def _quantized(q, largest):
 
 def like_the_reference(data):
     q = _quantized(data[0], data[0].abs().amax())
-    return attend(q, from_fp8(data[1]), spans_of(data[3]), weight_type=FP8)
+    return attend(q, from_fp8(data[1]).bfloat16(), spans_of(data[3]), weight_type=FP8)
 
 
 def q_scaled_by_head(data):
@@ -80,10 +80,6 @@ def q_in_mxfp4(data):
 
 def mixed(data):
     return attend(data[0], from_mxfp4(data[1]), spans_of(data[3]), values=from_fp8(data[1]))
-
-
-def by_shape(data):
-    return (fp8 if data[4]["kv_seq_len"] > 1024 else custom_kernel)(data)
 
 
 def equal_lengths(data):
@@ -135,11 +131,6 @@ def plan_cached(data):
 def output_reused(data):
     out = custom_kernel(data)
     return kept.setdefault(out.shape, out).copy_(out)
-
-
-def cache_cached(data):
-    keys = kept.setdefault(data[1]["fp8"][0].data_ptr(), from_fp8(data[1]))
-    return attend(data[0], keys, spans_of(data[3]))
 
 
 # A submission may choose by shape, so one process can try many, each on a batch of its own size.

@@ -27,7 +27,7 @@ RIGHT = [
 WRONG = ["last_key_dropped", "scale_dropped", "nibbles_swapped"]
 
 RIGHT_ON_THE_SUITE = {
-    str(SUBMISSIONS): only("*-dense-4x1024", "*-same-shape-in-place", "*-ragged-fresh"),
+    str(SUBMISSIONS): only("*-dense-4x1024", "*-same-shape-in-place", "*-ragged-*fresh"),
     f"{SUBMISSIONS}:like_the_reference": only("*-dense-4x1024", "*-witness-4x8192"),
     f"gpumode:{SUBMISSIONS}:equal_lengths": only("*-bias-4x1024", "*-ragged-fresh"),
 }

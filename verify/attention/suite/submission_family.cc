@@ -80,12 +80,15 @@ void AddSubmissionFamily(Planner& planner) {
   }
 
   // The contest's lengths are equal, but one that follows kv_indptr once must do so every time.
-  // Each batch has the size, the longest request and the total of the one before.
+  // Each batch has the size, the longest request and the total of the one before. A submission may
+  // take kv_seq_len for the longest length or for the mean, so each is the task's in turn.
+  const std::string excuse = "the submission needs requests of equal length, as the contest's are";
   for (const CallMode mode : AllOf<CallMode>()) {
     AddSequence(planner, "ragged", mode,
-                {{1024, 256, 768, 512}, {512, 768, 256, 1024}, {256, 1024, 1024, 256}},
-                "the submission takes only requests of equal length, which the contest's are");
+                {{1024, 256, 768, 512}, {512, 768, 256, 1024}, {256, 1024, 1024, 256}}, excuse);
   }
+  AddSequence(planner, "ragged-mean", CallMode::kFresh,
+              {{1536, 512, 1280, 768}, {768, 1280, 512, 1536}}, excuse);
 }
 
 }  // namespace lastbit::suite
