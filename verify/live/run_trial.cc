@@ -103,6 +103,18 @@ void ApplyAgreement(TrialRun& run, const Contract& contract) {
   }
 }
 
+// For a failed trial that asks for something that the kernel may lack.
+void Excuse(const Trial& trial, TrialRun& run) {
+  if (run.culprit > 0) {
+    run.result.notes.emplace_back(
+        "The first call, of the same shapes, was right. Suspect a plan that is cached by shape.");
+    return;
+  }
+  run.result = {};
+  run.result.verdict = Verdict::kSkipped;
+  run.result.summary = trial.excuse;
+}
+
 void CallAndJudge(Kernel& kernel, const Trial& trial, const Profile& profile, Tier tier,
                   const Execution& execution, TrialRun& run) {
   if (!trial.excuse.empty()) kernel.Restart();
@@ -117,11 +129,7 @@ void CallAndJudge(Kernel& kernel, const Trial& trial, const Profile& profile, Ti
     run.result = std::move(result);
     run.culprit = i;
   }
-  if (run.result.verdict == Verdict::kFail && run.culprit == 0 && !trial.excuse.empty()) {
-    run.result = {};
-    run.result.verdict = Verdict::kSkipped;
-    run.result.summary = trial.excuse;
-  }
+  if (run.result.verdict == Verdict::kFail && !trial.excuse.empty()) Excuse(trial, run);
   const Verdict verdict = run.result.verdict;
   if (verdict == Verdict::kSkipped) return;
   run.result.notes.insert(run.result.notes.end(), skips.begin(), skips.end());

@@ -85,6 +85,9 @@ std::string KindOf(const CallRequest& request) {
 
 Worker::Worker(const std::string& spec, KernelOptions options)
     : load_{spec, options.device}, options_(std::move(options)) {
+  if (spec.ends_with(".py") && spec.find(':') == std::string::npos && !Exists(spec)) {
+    Refuse("there is no such submission; any other Python kernel is named as file.py:function");
+  }
   if (IsPython(spec)) {
     command_ = {Interpreter(options_), "-u", "-c", std::string(kBootstrap)};
     preamble_ = PythonPreamble();
