@@ -104,7 +104,7 @@ def load_case(path: FilePath) -> Case:
 
 def changed(base: Case | None, fields: Mapping[str, object], profile: Any = None) -> Case:
     """`fields` may also hold `op` and `name`. `profile` is the engine's, if one was chosen."""
-    fields = dict(fields)
+    fields = _keywords.with_outputs_apart(fields)
     tensors: dict[str, TensorLike] = dict(base.tensors) if base else {}
     metadata = dict(base.metadata) if base else {}
     given = [key for key, value in fields.items() if value is not None]

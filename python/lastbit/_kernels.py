@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TypeAlias
 
 from lastbit._command import executable
+from lastbit._keywords import format_name
 
 Kernel: TypeAlias = Callable[..., object] | str | os.PathLike[str]
 
@@ -40,13 +41,16 @@ def _listed(values: int | str | Iterable[object] | None) -> str | None:
 
 def kernel_flags(
     device: str | None = None,
-    dtypes: str | Iterable[str] | None = None,
+    dtypes: str | Iterable[object] | None = None,
     heads: int | str | Iterable[int] | None = None,
     page_sizes: int | str | Iterable[int] | None = None,
     lse_base: int | str | None = None,
     timeout: float | None = None,
     python: str | os.PathLike[str] | None = None,
 ) -> dict[str, object]:
+    device = None if device is None else str(device)
+    if dtypes is not None and not isinstance(dtypes, str):
+        dtypes = [format_name(dtype) for dtype in dtypes]
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f"device is {device!r}, but must be 'cpu' or 'cuda'")
     if timeout is not None and not timeout > 0:

@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _SYNONYMS = {
     "cu_seqlens_q": "qo_indptr",
     "head_dim_v": "v_head_dim",
     "indices": "topk_indices",
+    "k_scale": "kv_scale",
     "key": "k",
     "kv_lens": "seq_lens",
     "kv_lora_rank": "v_head_dim",
@@ -32,7 +34,17 @@ _SYNONYMS = {
     "scale": "sm_scale",
     "softmax_lse": "lse",
     "softmax_scale": "sm_scale",
+    "v_scale": "kv_scale",
     "value": "v",
+}
+_FORMAT_SPELLINGS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "float4_e2m1fn": "e2m1",
+    "float4_e2m1fn_x2": "e2m1",
+    "float8_e8m0fnu": "e8m0",
+    "fp8_ds_mla": "fp8_ds_mla",
 }
 _OWN_KEYWORDS = ("op", "name", "tier", "threads")
 
@@ -78,11 +90,19 @@ def require_known(keywords: Iterable[str], op: str) -> None:
             raise TypeError(_refusal(keyword, op))
 
 
+def format_name(format: object) -> str:
+    """Also takes the dtypes of PyTorch, NumPy and ml_dtypes, and vLLM's spellings."""
+    name = str(getattr(format, "__name__", format)).removeprefix("torch.")
+    return _FORMAT_SPELLINGS.get(name, name.removeprefix("float8_").removeprefix("fp8_"))
+
+
 def _word(name: str, value: TensorLike) -> str:
     if isinstance(value, str):
         return value
-    if name == "kv_format":  # It may be a dtype.
-        return str(getattr(value, "__name__", value))
+    if name == "kv_format":
+        return format_name(value)
+    if name == "device" and (torch := sys.modules.get("torch")) and isinstance(value, torch.device):
+        return str(torch.cuda.get_device_name(value) if value.type == "cuda" else value)
     if name.endswith("_strides") and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     if is_torch(value) or isinstance(value, np.ndarray | np.generic):
@@ -100,11 +120,23 @@ def _word(name: str, value: TensorLike) -> str:
 
 def _tensor(name: str, value: TensorLike) -> TensorLike:
     """A kernel gets Python's numbers in fp32, even where they were written as integers."""
+    if name in ("out", "lse") and str(getattr(value, "dtype", "")).endswith("float64"):
+        return to_array(name, value).astype(np.float32)  # The widest that a contract speaks of.
     if not isinstance(value, int | float | list | tuple):
         return value
     array = to_array(name, value)
     holds_reals = array.dtype.kind == "f" or name.endswith("_scale") or name == "sinks"
     return np.atleast_1d(array.astype(np.float32) if holds_reals else array)
+
+
+def with_outputs_apart(fields: Mapping[str, TensorLike]) -> dict[str, TensorLike]:
+    """`out` may be all that a kernel returned: (out, lse)."""
+    out = fields.get("out")
+    if not isinstance(out, tuple | list) or not out or not hasattr(out[0], "shape"):
+        return dict(fields)
+    if len(out) != 2 or fields.get("lse") is not None:
+        raise TypeError("several outputs must be (out, lse), and then lse cannot be a keyword too")
+    return {**fields, "out": out[0], "lse": out[1]}
 
 
 def apply(

@@ -8,16 +8,7 @@ import numpy as np
 
 from lastbit._arrays import TensorLike, like, to_array, to_engine
 from lastbit._extension import core
-from lastbit._keywords import whole_number, word
-
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e8m0fnu": "e8m0"}
-_SPELLINGS |= {"float4_e2m1fn": "e2m1", "float4_e2m1fn_x2": "e2m1"}
-
-
-def _format_name(format: object) -> str:
-    """Also takes the dtypes of PyTorch, NumPy and ml_dtypes."""
-    name = str(getattr(format, "__name__", format)).removeprefix("torch.")
-    return _SPELLINGS.get(name, name.removeprefix("float8_"))
+from lastbit._keywords import format_name, whole_number, word
 
 
 def _source(x: TensorLike) -> Any:
@@ -39,7 +30,7 @@ def round_to(
     the format's range becomes infinity or NaN, or with `saturate` the largest finite number.
     """
     mode = word("rounding", rounding)
-    return like(x, core.round_to(_source(x), _format_name(format), mode, bool(saturate)))
+    return like(x, core.round_to(_source(x), format_name(format), mode, bool(saturate)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,7 +57,7 @@ def quantize(
     """
     size = None if group is None else whole_number("group", group, 1, 2**31)
     rule = None if scale_rule is None else word("scale_rule", scale_rule)
-    values, scale, dequantized = core.quantize(_source(x), _format_name(format), size, rule)
+    values, scale, dequantized = core.quantize(_source(x), format_name(format), size, rule)
     return Quantized(
         values=like(x, values),
         scale=None if scale is None else like(x, scale),

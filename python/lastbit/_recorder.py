@@ -37,6 +37,7 @@ def _is_paged(value: object) -> bool:
 
 
 def _sorted(fields: Mapping[str, object], op: str | None) -> tuple[dict[str, Any], dict[str, str]]:
+    fields = _keywords.with_outputs_apart(fields)
     given = [name for name, value in fields.items() if value is not None]
     tensors: dict[str, TensorLike] = {}
     metadata = {"op": op or _keywords.op_of(given)}

@@ -46,7 +46,7 @@ def suite_test(
     only: str | Sequence[str] = (),
     known_failures: str | os.PathLike[str] | None = None,
     device: Literal["cpu", "cuda"] | None = None,
-    dtypes: str | Iterable[str] | None = None,
+    dtypes: str | Iterable[object] | None = None,
     heads: int | str | Iterable[int] | None = None,
     page_sizes: int | str | Iterable[int] | None = None,
     lse_base: Literal["e", "2", 2] | None = None,

@@ -17,7 +17,7 @@ def _judge(case: Case, profile: Any, tier: Tier, threads: int | None) -> Result:
 
 
 def verify(
-    case: CaseLike | None = None,
+    case: CaseLike | TensorLike | None = None,
     *,
     profile: ProfileLike | None = None,
     tier: Tier = "tight",
@@ -26,9 +26,12 @@ def verify(
 ) -> Result:
     """Judges the outputs of any op, and diagnoses a failure.
 
-    The call is a Case, a case file, or `fields`; with both, the fields replace the case's. Raises
-    ValueError if it cannot be judged.
+    The call is a Case, a case file, or `fields`; with both, the fields replace the case's. As in
+    `assert_attention`, the first argument may instead be `out`. Raises ValueError if the call
+    cannot be judged.
     """
+    if (hasattr(case, "shape") or isinstance(case, tuple)) and "out" not in fields:
+        case, fields = None, {"out": case, **fields}
     chosen = engine_profile(profile)
     source = as_case(case, fields, chosen)
     try:
@@ -61,10 +64,6 @@ def assert_attention(
     not pass. Bad input is a ValueError or a TypeError.
     """
     __tracebackhide__ = True
-    if isinstance(out, tuple):
-        if len(out) != 2 or lse is not None:
-            raise TypeError("a tuple must be (out, lse), and then lse cannot be a keyword too")
-        out, lse = out
     if out is None:
         raise TypeError("out is None: pass the kernel's output, or the buffer that it filled")
     named = {"q": q, "kv_cache": kv_cache, "block_table": block_table, "seq_lens": seq_lens}

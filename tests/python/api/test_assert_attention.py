@@ -16,6 +16,7 @@ def test_a_correct_output_passes_with_or_without_its_lse():
     out, lse = rounded(**call)
     for result in (
         lastbit.assert_attention(out, **call),
+        lastbit.verify(out=[out, lse.astype(np.float64)], **call),
         lastbit.assert_attention(out, lse=lse, sinks=None, k=None, tier="bound", **call),
         lastbit.assert_attention((out, lse / np.log(np.float32(2))), lse_base=2, **call),
     ):
@@ -50,7 +51,7 @@ def test_inconclusive_is_no_pass():
     loose = lastbit.Profile(contract={"exp_ulps": 1 << 20})
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
         lastbit.assert_attention(out, profile=loose, **call)
-    assert not lastbit.verify(out=out, profile=loose, **call)
+    assert not lastbit.verify(out, profile=loose, **call)
 
 
 def test_the_expanded_form_is_told_by_its_names():
@@ -71,6 +72,7 @@ def test_the_expanded_form_is_told_by_its_names():
         ({"casual": None}, TypeError, "did you mean 'causal'"),
         ({"teir": "bound"}, TypeError, "did you mean 'tier'"),
         ({"softmax_scale": 1.0}, TypeError, "did you mean 'sm_scale'"),
+        ({"k_scale": 1.0}, TypeError, "did you mean 'kv_scale'"),
         ({"atol": 1e-2}, TypeError, "follow from the profile"),
         ({"weights": [1]}, TypeError, "op='indexer_logits'"),
         ({"op": "projection"}, ValueError, "not attention"),

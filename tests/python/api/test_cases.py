@@ -60,7 +60,7 @@ def test_a_path_a_case_and_keywords_are_one_call():
     assert lastbit.verify(CAPTURE, out=np.zeros_like(case["out"])).verdict == "fail"
     assert "lse" not in case.replace(lse=None) and "lse" in case
     with pytest.raises(TypeError, match="give tensors by name"):
-        lastbit.verify(case["out"])
+        lastbit.reference(case["out"])
 
 
 def test_torch_gets_copies_in_the_same_types():

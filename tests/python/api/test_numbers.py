@@ -23,7 +23,7 @@ def test_modes_saturation_and_doubles():
     tie = 1 + 2**-8
     assert lastbit.round_to([tie, tie + 2**-40], "bf16").tolist() == [1, 1 + 2**-7]
     assert lastbit.round_to(tie, "bf16", rounding="ties-away") == 1 + 2**-7
-    assert lastbit.round_to(-1.999, "e4m3", rounding="toward-zero") == -1.875
+    assert lastbit.round_to(-1.999, "fp8_e4m3", rounding="toward-zero") == -1.875
     assert lastbit.round_to(1000, "e4m3fn", saturate=True) == 448
     with pytest.raises(ValueError, match="did you mean 'bf16'"):
         lastbit.round_to(1, "bf61")

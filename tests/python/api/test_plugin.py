@@ -75,7 +75,7 @@ def test_a_function_runs_in_one_process_for_all_its_tests(tmp_path):
     (tmp_path / "helpers").mkdir()
     (tmp_path / "helpers" / "subscripts.py").write_text("PRODUCT = 'tha,hab->thb'")
     source = """
-import os, subscripts
+import ml_dtypes, os, subscripts
 
 def project(x, weight):
     import torch
@@ -83,7 +83,8 @@ def project(x, weight):
     return torch.einsum(subscripts.PRODUCT, x.float(), weight.float()).to(x.dtype)
 
 class TestKernel:
-    test_lambda = lastbit.suite_test(lambda x, weight: project(x, weight), device="cpu")
+    test_lambda = lastbit.suite_test(lambda x, weight: project(x, weight),
+                                     device="cpu", dtypes=[ml_dtypes.bfloat16])
 """
     done = run_pytest(tmp_path, source, "-o", "pythonpath=helpers")
     assert done.returncode == 0, done.stdout
