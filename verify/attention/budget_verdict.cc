@@ -6,6 +6,7 @@
 
 #include "numerics/convert.h"
 #include "verify/attention/judge.h"
+#include "verify/attention/widening.h"
 #include "verify/attention/wording.h"
 #include "verify/spread.h"
 
@@ -230,6 +231,12 @@ CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& o
     result.notes.push_back(Text("The {} dequantisation is '{}': {}.",
                                 result.verdict == Verdict::kFail ? "closest" : "fitting",
                                 Name(best_form), FormulaOf(best_form)));
+  }
+  if (result.verdict == Verdict::kFail) {
+    const Standard standard{contract, best_form, tier};
+    if (auto note = WideningNote(problem, tiles, outputs, standard, execution.threads)) {
+      result.notes.push_back(std::move(*note));
+    }
   }
   return result;
 }
