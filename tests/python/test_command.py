@@ -113,6 +113,38 @@ def test_emulate_fills_in_the_hardwares_outputs_and_keeps_the_rest(tmp_path):
     }
 
 
+def test_emulate_needs_no_recipe_but_the_exact_tier_does(tmp_path):
+    path = tmp_path / "emulated.safetensors"
+    done = run("emulate", FA3, "-o", path, "--profile", "generic")
+    assert done.returncode == 0 and "stands in" in done.stdout
+    assert verify(path).case["verdict"] == "pass"
+    assert run("verify", path, "--tier", "exact").returncode == 2
+
+
+@pytest.mark.parametrize("flag", ["--json", "--junit", "--markdown", "--html"])
+def test_a_report_never_replaces_a_case(flag, tmp_path):
+    path = changed(tmp_path / "first.safetensors", lambda tensors: None)
+    before = path.read_bytes()
+    done = run("verify", flag, path, FA3)
+    assert done.returncode == 2 and "names a case" in done.stderr
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("names", [["out"], ["q_nope", "q_pe", "out"]])
+def test_a_failure_that_widening_explains_says_so(names, tmp_path):
+    def notes(factor):
+        tensors, metadata = load(FA3)
+        del metadata["profile"]
+        tensors["out"] = (factor * tensors["out"]).astype(ml_dtypes.bfloat16)
+        tensors |= {name: tensors[name].astype(np.float32) for name in names}
+        case = verify(save(tmp_path / "wide.safetensors", tensors, metadata)).case
+        assert case["verdict"] == "fail"
+        return " ".join(case["notes"])
+
+    assert "as bf16 the case passes" in notes(1)
+    assert "widened" not in notes(2)
+
+
 def test_a_large_case_is_written_the_same_on_any_thread_count(tmp_path):
     def grow(tensors):
         tensors["unused"] = np.arange(3 << 20)

@@ -1,5 +1,6 @@
 #include "verify/command/emulation.h"
 
+#include "verify/attention/attention_op.h"
 #include "verify/faults/catalogue.h"
 #include "verify/op.h"
 
@@ -23,11 +24,21 @@ Case WithFault(const Case& source, const Profile& profile, const std::string& fa
   return emulation.completed;
 }
 
+Case WithoutFault(const Case& source, const Profile& profile, const Execution& execution,
+                  std::vector<std::string>& notes) {
+  const Op& op = OpNamed(source.OpName());
+  if (profile.recipe || &op != &AttentionOp()) return op.Emulate(source, profile, execution);
+  // The recipe that faults are planted in keeps any contract.
+  Emulation emulation = op.Faults()->Emulate(source, {}, profile, {}, execution);
+  notes = std::move(emulation.notes);
+  return std::move(emulation.completed);
+}
+
 }  // namespace
 
 Case Emulated(const Case& source, const Profile& profile, const std::string& fault,
               const Execution& execution, std::vector<std::string>& notes) {
-  Case emulated = fault.empty() ? OpNamed(source.OpName()).Emulate(source, profile, execution)
+  Case emulated = fault.empty() ? WithoutFault(source, profile, execution, notes)
                                 : WithFault(source, profile, fault, execution, notes);
   // The outputs no longer come from the recorded kernel and device, and must not claim to.
   emulated.metadata["source"] = Text("lastbit emulate, profile {}", profile.name);

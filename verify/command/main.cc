@@ -5,6 +5,7 @@
 #include <malloc.h>
 #endif
 
+#include "emulator/case/case_file.h"
 #include "support/parallel.h"
 #include "verify/command/commands.h"
 #include "verify/command/console.h"
@@ -87,7 +88,12 @@ void AddLive(CLI::App* command, LiveOptions& live) {
 
 CLI::Option* AddFile(CLI::App* command, const std::string& flag, std::string& path,
                      const std::string& help) {
-  return command->add_option(flag, path, help)->type_name("FILE");
+  // In `--json cases/*`, the shell makes the first case the report.
+  const auto spare_cases = [](const std::string& word) {
+    return word.ends_with(kCaseExtension) ? word + " names a case: give the flag a FILE of its own"
+                                          : "";
+  };
+  return command->add_option(flag, path, help)->type_name("FILE")->check(spare_cases);
 }
 
 void AddGate(CLI::App* command, VerifyOptions& options) {
