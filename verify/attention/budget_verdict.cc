@@ -181,8 +181,6 @@ CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs,
     result.verdict = Verdict::kInconclusive;
     result.summary = "the budget is so wide that zeros would pass in 100% of the rows";
     result.details = {{"budget", BudgetText(judged[Check::kOutput].worst.terms)}};
-    result.notes.emplace_back(
-        "A narrower contract, recorded splits or milder inputs would decide it.");
   } else {
     result.verdict = Verdict::kPass;
     result.summary = Text("the worst error is {:.2f} of its allowance", result.worst_ratio);
@@ -200,6 +198,19 @@ CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs,
   result.token_lengths = TokenLengths(problem);
   result.row_ratios = std::move(judged.row_ratios);
   return result;
+}
+
+std::string WhatWouldDecide(const AttentionProblem& problem, const Contract& contract) {
+  const bool has_narrow_sums = std::ranges::any_of(contract.units, [](MatrixUnit unit) {
+    return unit == MatrixUnit::kAda || unit == MatrixUnit::kHopperWgmma;
+  });
+  if (problem.query_format.Bits() != 8 || !has_narrow_sums) {
+    return "A narrower contract, recorded splits or milder inputs would decide it.";
+  }
+  return "The contract lets fp8 products be added with 13 bits, as on Ada and Hopper. For any "
+         "other "
+         "device, name its own in the profile's `units`, such as [\"blackwell\"], [\"cdna3\"] or "
+         "[\"ieee\"]. Otherwise use smaller queries and fewer keys, or the exact tier.";
 }
 
 std::string_view FormulaOf(Dequantization form) {
@@ -226,6 +237,9 @@ CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& o
   }
 
   CaseResult result = Report(problem, outputs, std::move(best.value()));
+  if (result.verdict == Verdict::kInconclusive) {
+    result.notes.push_back(WhatWouldDecide(problem, contract));
+  }
   if (problem.keys.IsScaled() || problem.values.IsScaled()) result.dequantization = Name(best_form);
   if (forms.size() > 1) {
     result.notes.push_back(Text("The {} dequantisation is '{}': {}.",

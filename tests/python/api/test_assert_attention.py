@@ -54,6 +54,16 @@ def test_inconclusive_is_no_pass():
     assert not lastbit.verify(out, profile=loose, **call)
 
 
+def test_inconclusive_fp8_queries_are_told_what_decides_them():
+    call = decode(lengths=(150,), heads=1)
+    call |= {name: call[name].astype(ml_dtypes.float8_e4m3fn) for name in ("q", "kv_cache")}
+    out, _ = rounded(**call)
+    with pytest.raises(AssertionError, match=r"(?s)INCONCLUSIVE.*`units`"):
+        lastbit.assert_attention(out, **call)
+    for unit in ("blackwell", "cdna3", "ieee"):
+        lastbit.assert_attention(out, profile=lastbit.Profile(contract={"units": [unit]}), **call)
+
+
 def test_the_expanded_form_is_told_by_its_names():
     random = np.random.default_rng(1)
     q, k, v = (random.normal(size=s).astype(BF16) for s in ((2, 3, 64), (9, 1, 64), (9, 1, 32)))
