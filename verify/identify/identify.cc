@@ -10,10 +10,8 @@
 namespace lastbit {
 namespace {
 
-// In multiply-accumulates. On two cores, the whole of the first takes about 25 seconds. Probes
-// reveal more fields than files do, so there is more to fit.
-constexpr double kBudgetForFiles = 5e11;
-constexpr double kBudgetForProbes = 1e12;
+// In multiply-accumulates. The whole budget takes about half a minute on two cores.
+constexpr double kBudget = 6e11;
 constexpr int64_t kActiveWork = 40'000'000;
 constexpr int64_t kSettlingWork = 400'000'000;
 
@@ -44,9 +42,9 @@ struct Path {
 
 class Identifier {
  public:
-  Identifier(const IdentifySettings& settings, double budget)
+  explicit Identifier(const IdentifySettings& settings)
       : settings_(settings),
-        search_(static_cast<int64_t>(budget * settings.effort), settings.execution) {}
+        search_(static_cast<int64_t>(kBudget * settings.effort), settings.execution) {}
 
   void Add(const std::vector<Sample>& samples, bool are_sketches = false) {
     for (const Sample& sample : samples) {
@@ -193,7 +191,7 @@ Identification IdentifyFromFiles(const Observations& files, const IdentifySettin
     if (sample.compared.any()) held_out.push_back(sample);
   }
   if (searched.empty()) Refuse("the cases have no rows to identify a recipe from");
-  Identifier identifier(settings, kBudgetForFiles);
+  Identifier identifier(settings);
   identifier.Add(searched);
   identifier.Fit();
   const Mismatch unseen = identifier.Compare(held_out);
@@ -208,7 +206,7 @@ Identification IdentifyFromFiles(const Observations& files, const IdentifySettin
 Identification IdentifyFromProbes(const std::function<Observations(int)>& probe,
                                   const IdentifySettings& settings) {
   constexpr int kMostRounds = 6;
-  Identifier identifier(settings, kBudgetForProbes);
+  Identifier identifier(settings);
   Observations seen = probe(0);
   for (int round = 1;; ++round) {
     identifier.Add(AllSamples(seen));

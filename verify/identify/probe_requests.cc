@@ -37,7 +37,7 @@ float RequestDesigner::Rounded(double x) const {
 }
 
 void RequestDesigner::Spell(double logit, float* digits) const {
-  double rest = logit / sm_scale_;
+  double rest = static_cast<float>(logit / sm_scale_);  // So that any order adds them exactly.
   for (int i = 0; i < kDigits; ++i) {
     digits[i] = Rounded(rest);
     rest -= digits[i];

@@ -9,7 +9,8 @@ namespace {
 
 constexpr double kHasty = 0.2;
 constexpr double kThorough = 1;
-constexpr double kLeastGain = 1e-6;  // Above the rounding errors in a sum of costs.
+constexpr int64_t kMostStalled = 100'000'000'000;  // Work without gain before a climb gives up.
+constexpr double kLeastGain = 1e-6;                // Above the rounding errors in a sum of costs.
 
 std::vector<Sample> SamplesFor(const Stage& stage, const std::vector<Sample>& samples) {
   std::vector<Sample> chosen;
@@ -146,13 +147,32 @@ bool Search::Kick(Recipe& recipe, const std::vector<Sample>& samples) {
 }
 
 Recipe Search::Run(std::span<const Recipe> starts, const std::vector<Sample>& samples) {
-  Recipe recipe = starts.front();
-  Improve(recipe, starts.subspan(1), samples, kThorough);
+  Recipe best = starts.front();
+  Improve(best, starts.subspan(1), samples, kThorough);
+  best = Climb(best, samples);
+  double lowest = Cost(best, samples);
+  // Wrong fields can make up for each other so well that no step leads out. Another start can.
+  while (lowest > 0 && !Exhausted()) {
+    Recipe recipe;
+    for (const char* name : {"accumulation", "tile", "traversal", "split_plan", "exp"}) {
+      recipe = random_.Pick(Candidates(recipe, {&AxisNamed(name)}));
+    }
+    recipe = Climb(recipe, samples);
+    if (const double cost = Cost(recipe, samples); cost < lowest - kLeastGain) {
+      best = recipe;
+      lowest = cost;
+    }
+  }
+  return best;
+}
+
+Recipe Search::Climb(Recipe recipe, const std::vector<Sample>& samples) {
+  int64_t last_gain = spent_;
   Recipe best = recipe;
   double lowest = Cost(best, samples);
   // Each failure to improve calls on a dearer kind of step.
   constexpr int kKicksBeforePairs = 12;
-  for (int failures = 0; lowest > 0 && !Exhausted();) {
+  for (int failures = 0; lowest > 0 && !Exhausted() && spent_ - last_gain < kMostStalled;) {
     recipe = best;
     if (failures == 0 || failures == 2) {
       RunStages(recipe, samples, failures == 2);
@@ -172,6 +192,7 @@ Recipe Search::Run(std::span<const Recipe> starts, const std::vector<Sample>& sa
     const double cost = recipe == best ? lowest : Cost(recipe, samples);
     failures = cost < lowest - kLeastGain ? 0 : failures + 1;
     if (failures > 0) continue;
+    last_gain = spent_;
     best = recipe;
     lowest = cost;
   }

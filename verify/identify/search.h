@@ -29,6 +29,9 @@ class Search {
   // Returns once `samples` match or the budget is spent.
   Recipe Run(std::span<const Recipe> starts, const std::vector<Sample>& samples);
 
+  // Returns once `samples` match, or it has long gained nothing.
+  Recipe Climb(Recipe recipe, const std::vector<Sample>& samples);
+
   // Draws some fields of one stage anew, descends from there, and says if that stage gained.
   bool Kick(Recipe& recipe, const std::vector<Sample>& samples);
 

@@ -150,7 +150,7 @@ std::vector<std::string> CommonTraits(const Scene& scene, std::span<const float>
   if (failed == std::ssize(rows)) return {"Every row fails."};
   const std::set<int64_t> requests = FailingValues(rows, &Row::request);
   std::vector<std::string> sentences = {
-      Text("The failing rows, {} of {}, are in {}{} {} (length {}).", failed, rows.size(),
+      Text("The failing rows, {} of {}, are in {}{} {}. Their lengths: {}.", failed, rows.size(),
            scene.problem.sparse ? "token" : "request", requests.size() > 1 ? "s" : "",
            ListText(requests), ListText(FailingValues(rows, &Row::length)))};
 
