@@ -164,6 +164,7 @@ def test_a_small_file_cannot_ask_for_enormous_work(metadata, tensors, message, t
     [
         ('{"seq_lens": [1], "seq_lens": [2]}', "lists 'seq_lens' twice"),
         ('{"seq_lens": ' + "[" * 100000, "nested more than"),
+        ('{"seq_lens": [4.0, 4.5]}', "must hold integers, but holds 4.5"),
         ('{"seq_lens": [1,\n]}', "line 2"),
         (json.dumps({"block_table": [[0] * 20000] + [[]] * 20000}), "entries of 'block_table'"),
     ],

@@ -1,5 +1,6 @@
 #include "verify/metadata/batch_json.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "emulator/case/json_check.h"
@@ -14,8 +15,13 @@ int64_t IntegerOf(const Json& value, std::string_view name) {
   if (value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{INT64_MAX}) {
     Refuse("'{}' holds {}, which is too large", name, value.get<uint64_t>());
   }
-  if (!value.is_number_integer()) {
-    Refuse("'{}' must hold integers, but holds a value of type {}", name, value.type_name());
+  const auto is_whole = [](double number) {
+    return number == std::floor(number) && std::fabs(number) <= 0x1p53;
+  };
+  if (!value.is_number_integer() && !(value.is_number() && is_whole(value.get<double>()))) {
+    constexpr size_t kLongestQuoted = 40;
+    Refuse("'{}' must hold integers, but holds {}", name,
+           value.dump(-1, ' ', true).substr(0, kLongestQuoted));
   }
   return value.get<int64_t>();
 }
