@@ -18,7 +18,8 @@ elseif(LASTBIT_SANITIZE STREQUAL "thread")
 else()
   message(FATAL_ERROR "LASTBIT_SANITIZE is '${LASTBIT_SANITIZE}', but must be address or thread")
 endif()
-target_compile_options(lastbit_settings INTERFACE -O0 -Wno-pass-failed ${sanitizers} ${checks})
+# The ordinary build reports warnings.
+target_compile_options(lastbit_settings INTERFACE -O0 -w ${sanitizers} ${checks})
 target_link_options(lastbit_settings INTERFACE ${sanitizers})
 
 file(GLOB busy CONFIGURE_DEPENDS numerics/*.cc verify/attention/budget/*.cc)

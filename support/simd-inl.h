@@ -41,7 +41,8 @@ HWY_INLINE auto TruncateInRange(V v) {
 #elif HWY_TARGET == HWY_AVX2
   return Result{_mm256_cvttps_epi32(v.raw)};
 #else
-  return hn::ConvertTo(hn::DFromV<Result>(), v);
+  // Highway's portable code would cast NaN to an integer, which is undefined.
+  return hn::ConvertTo(hn::DFromV<Result>(), hn::IfThenElseZero(hn::Eq(v, v), v));
 #endif
 }
 

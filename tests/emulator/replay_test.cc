@@ -45,9 +45,10 @@ Case SmallCase(Random& random, const Format& queries, const Format& cache, bool 
 AttentionProblem RandomProblem(Random& random) {
   const Format queries = random.Pick({kBf16, kFp16, kE4m3});
   const Format cache = random.Pick({queries, kE4m3});
-  return ResolveAttention(
-      SmallCase(random, queries, cache, random.Chance(0.5)),
-      {.lse_base = random.Pick(AllOf<LseBase>()), .lse_sink = random.Pick(AllOf<LseSink>())});
+  const Conventions conventions = {.lse_base = random.Pick(AllOf<LseBase>()),
+                                   .lse_sink = random.Pick(AllOf<LseSink>())};
+  const bool sinks = random.Chance(0.5);
+  return ResolveAttention(SmallCase(random, queries, cache, sinks), conventions);
 }
 
 bool SameBits(const AttentionOutputs& a, const AttentionOutputs& b) {

@@ -36,8 +36,8 @@ void Exercise(const SharedBytes& file) {
   const Op& op = OpNamed(source.OpName());
   op.Describe(source, profile);
   if (!IsTiny(source)) return;
-  // The file's length chooses one of the slow things, so that many files get each.
-  const size_t choice = file.bytes.size() / 8 % 32;
+  // The file's length chooses one of the slow things. A diagnosis is the slowest by far.
+  const size_t choice = file.bytes.size() / 8 % 128;
   if (choice % 4 == 3) {
     op.Emulate(source, profile, {});
     return;
