@@ -67,6 +67,11 @@ TEST(Evidence, AMismatchIsTheKernelsOnlyUnderAConfirmedRecipeForItsArchitecture)
   const Case narrow = test::BundledCapture("cudnn-causal");
   Profile flash = LoadProfile("torch-flash");
   EXPECT_EQ(Exact(narrow, flash).verdict, Verdict::kFail);
+  flash.evidence.min_queries = 200;
+  EXPECT_EQ(Exact(narrow, flash).verdict, Verdict::kFail);
+  flash.evidence.min_queries = 201;
+  EXPECT_EQ(Exact(narrow, flash).verdict, Verdict::kError);
+  flash.evidence.min_queries = 1;
   flash.evidence.query_widths = {64};
   EXPECT_EQ(Exact(narrow, flash).verdict, Verdict::kError);
 }

@@ -45,6 +45,21 @@ bool IsModel(std::string_view word, std::string_view model) {
          (word.size() == model.size() || word[model.size()] < '0' || word[model.size()] > '9');
 }
 
+// Of the requests that have any. Without `qo_indptr`, the queries' axes say it.
+int64_t FewestQueries(const Case& source) {
+  const Tensor* offsets = source.Find("qo_indptr");
+  if (offsets == nullptr) {
+    const Tensor* queries = source.Find(source.Find("q") != nullptr ? "q" : "q_nope");
+    return queries != nullptr && queries->Rank() == 4 ? queries->shape[1] : 1;
+  }
+  const std::vector<int64_t> starts = ReadIntegers(*offsets, "qo_indptr");
+  int64_t fewest = INT64_MAX;
+  for (size_t i = 1; i < starts.size(); ++i) {
+    if (starts[i] > starts[i - 1]) fewest = std::min(fewest, starts[i] - starts[i - 1]);
+  }
+  return fewest;
+}
+
 }  // namespace
 
 std::string ArchitectureOf(std::string_view device) {
@@ -84,6 +99,10 @@ std::optional<std::string> ReasonToDoubt(const Evidence& evidence, const Case& s
   if (width > 0 && !evidence.query_widths.empty() &&
       std::ranges::count(evidence.query_widths, width) == 0) {
     return Text("the recipe is not confirmed for queries of width {}", width);
+  }
+  if (evidence.min_queries > 1 && FewestQueries(source) < evidence.min_queries) {
+    return Text("the recipe is not confirmed for requests of fewer than {} queries",
+                evidence.min_queries);
   }
   return std::nullopt;
 }

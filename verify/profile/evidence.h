@@ -22,6 +22,7 @@ struct Evidence {
   std::string architecture;       // "sm_90", "gfx942"; empty for any.
   std::string library;            // With its version.
   std::vector<int> query_widths;  // Empty for any. Some libraries choose their tiles by width.
+  int min_queries = 1;            // Of a request. Some have another kernel for fewer.
 };
 
 // Calls `visit(key, field)` for each key of a profile's [evidence] table.
@@ -31,6 +32,7 @@ void ForEachEvidenceKey(E& evidence, Visit&& visit) {
   visit("architecture", evidence.architecture);
   visit("library", evidence.library);
   visit("query_widths", evidence.query_widths);
+  visit("min_queries", evidence.min_queries);
 }
 
 // The architecture of a device, from a name such as "NVIDIA H100 80GB HBM3" or "gfx942:xnack-".
