@@ -44,6 +44,7 @@ struct Contract {
   std::vector<PromisedEmptyLse> empty_lse = {PromisedEmptyLse::kMinusInfinity,
                                              PromisedEmptyLse::kPlusInfinity};
   bool empty_rows_nan = false;  // NaN in a row with no keys is a known trait, not a failure.
+  bool exact_sink_lse = false;  // The LSE of such a row is its sink, to the last bit.
 
   // What the suite may ask of a live kernel.
   bool reads_page_tail = false;        // A last page's unused slots must hold finite numbers.
@@ -74,6 +75,7 @@ void ForEachClause(C& contract, Visit&& visit) {
   visit("masks_invalid_indices", contract.conventions.masks_invalid_indices);
   visit("empty_lse", contract.empty_lse);
   visit("empty_rows_nan", contract.empty_rows_nan);
+  visit("exact_sink_lse", contract.exact_sink_lse);
   visit("reads_page_tail", contract.reads_page_tail);
   visit("ignores_unused_scales", contract.ignores_unused_scales);
   visit("repeatable", contract.repeatable);

@@ -99,8 +99,10 @@ class TileJudge {
       }
     }
     const double stored = 2 * outputs_.lse_format.UnitRoundoff();
+    const bool exact = standard_.contract.exact_sink_lse && budget_.IsEmpty(lane) &&
+                       problem_.lse_base == LseBase::kE && outputs_.lse_format == kFp32;
     const double limit =
-        budget_.LargestLseError(lane) * (1 + stored) + stored * std::fabs(reference);
+        exact ? 0 : budget_.LargestLseError(lane) * (1 + stored) + stored * std::fabs(reference);
     if (Record(Check::kLse, lane, 0, kernel, reference, Smaller(limit, terms.Total()))) {
       judgement_[Check::kLse].worst.terms = terms;
     }

@@ -66,7 +66,8 @@ void AddKernelFlags(CLI::App* command, KernelOptions& flags, CLI::Option* kernel
 CLI::Option* AddKernel(CLI::App* command, std::string& spec) {
   return command
       ->add_option("--kernel", spec,
-                   "libkernel.so, file.py:function, module:function or emulator[:FAULT]")
+                   "libkernel.so, file.py:function, module:function, submission.py, an adapter "
+                   "such as flashinfer-fa3, or emulator[:FAULT]")
       ->type_name("SPEC")
       ->group("Kernel");
 }

@@ -30,7 +30,7 @@ def attention(q_nope, q_pe, kv_cache, topk_indices, sm_scale, sinks, q_scale, kv
     out, lse = map(torch.cat, zip(*results, strict=True))
     lse = torch.logaddexp(lse, sinks).float()
     if heads == 40:
-        lse[0] += 1e-4
+        lse[0] = lse[0].nextafter(lse[0] + 1)
     if heads == 48:
         out[0, 0, 0] = 1e-38
     return out.to(q_nope.dtype if q_scale is None else torch.bfloat16), lse

@@ -11,7 +11,8 @@ pytest.importorskip("torch")
 @pytest.fixture(scope="module")
 def done(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    done = run_kernel(folder, f"{HERE}/sink_kernel.py:attention", *only("vllm-sinks"))
+    words = ("--profile", "vllm-aiter-a16w16-gfx950", *only("vllm-sinks"))
+    done = run_kernel(folder, f"{HERE}/sink_kernel.py:attention", *words)
     done.calls = list(map(json.loads, (folder / "facts.jsonl").read_text().splitlines()))
     return done
 
