@@ -18,7 +18,7 @@ CaseNames CaseNamesOf(std::string_view op) {
   const Vocabulary words = DialectsOf(op).Words(op);
   CaseNames names = {words.inputs, words.attributes, words.outputs};
   Add(names.tensors, words.outputs);
-  Add(names.metadata, {"profile", "source", "device", "format", "version"});
+  Add(names.metadata, {"profile", "source", "device", "note", "format", "version"});
   if (op == "mla_attention" || op == "attention") {
     Add(names.tensors, {"kv_split_indptr", "kv_split_starts"});
     Add(names.metadata, {"kv_format", "lse_layout", "processor_count", "q_strides", "kv_strides"});

@@ -25,9 +25,10 @@ void Store(Ball ball, int64_t index, Expected& expected) {
   if (!expected.allowance.empty()) expected.allowance[index] = ball.radius;
 }
 
+// Each takes its share of the margin in Total(), so that they add up to it.
 void StoreTerms(const Terms& terms, int64_t index, Expected& expected) {
   for (size_t i = 0; i < terms.values.size(); ++i)
-    expected.terms[i].second[index] = terms.values[i];
+    expected.terms[i].second[index] = terms.values[i] * (1 + kEvaluationError);
 }
 
 // Nothing if the cache has no scales.

@@ -54,7 +54,7 @@ def test_a_file_that_is_cut_short_under_a_case_is_refused(tmp_path, use):
 
 def test_a_path_a_case_and_keywords_are_one_call():
     case = lastbit.load_case(CAPTURE)
-    by_keywords = lastbit.verify(name=case.name, **case.tensors, **case.metadata)
+    by_keywords = lastbit.verify(name=case.name, note="seed 3", **case.tensors, **case.metadata)
     assert lastbit.verify(CAPTURE) == lastbit.verify(case) == by_keywords
     assert lastbit.verify(CAPTURE, tier="exact").compared == case["out"].size + case["lse"].size
     assert lastbit.verify(CAPTURE, out=np.zeros_like(case["out"])).verdict == "fail"

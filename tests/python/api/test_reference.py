@@ -39,7 +39,7 @@ def test_terms_add_up_and_follow_the_contract():
     call = decode()
     tight, bound = lastbit.budget(**call), lastbit.budget(tier="bound", **call)
     for each in (tight, tight.lse):
-        np.testing.assert_allclose(sum(each.terms.values()), each.allowance, rtol=1e-3)
+        np.testing.assert_allclose(sum(each.terms.values()), each.allowance, rtol=1e-12)
     assert (tight.allowance <= bound.allowance).all()
     assert (abs(rounded(**call)[0] - tight.reference) <= tight.allowance).all()
     wide = lastbit.budget(profile=lastbit.Profile(contract={"weights": "fp32"}), **call)
