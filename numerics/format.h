@@ -98,8 +98,8 @@ enum class Overflow {
 // - NaN stays NaN, except in e2m1, which has none and gives -0.
 // - -0 becomes +0 where `to` has only one zero.
 // - Rounding toward zero never overflows a finite number.
-// - In e8m0, as in ml_dtypes, zero and negative numbers become NaN, ties go up, and code 0 takes
-//   exactly the numbers up to 2^-127.
+// - In e8m0, as in ml_dtypes, zero and negative numbers become NaN, ties go up, and code 0 also
+//   takes every positive number below 2^-127.
 uint32_t Round(double x, const Format& to, Rounding mode, Overflow overflow);
 
 // The value of a code. Every format fits a float exactly.
