@@ -36,7 +36,8 @@ Capability CapabilityOf(const LastbitCapability& stated) {
           .heads = text(stated.heads),
           .page_sizes = text(stated.page_sizes),
           .features = text(stated.features),
-          .profile = text(stated.profile)};
+          .profile = text(stated.profile),
+          .source = ""};
 }
 
 int32_t TypeCode(DType dtype) {
