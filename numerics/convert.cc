@@ -136,7 +136,9 @@ void DecodeArray(const std::byte* codes, const Format& from, std::span<float> va
     DecodeNibbles(codes, from, values);
   } else if (from == kE8m0) {
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = Decode(std::to_integer<uint32_t>(codes[i]), from);
+      // Apart from the first and the last, a code is a float's exponent field.
+      const auto code = std::to_integer<uint32_t>(codes[i]);
+      values[i] = code % 255 == 0 ? Decode(code, from) : std::bit_cast<float>(code << 23);
     }
   } else {
     LASTBIT_DISPATCH(DecodeBytes)(codes, from, values.data(), values.size());

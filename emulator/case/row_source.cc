@@ -1,8 +1,10 @@
 #include "emulator/case/row_source.h"
 
 #include <algorithm>
+#include <array>
 
 #include "numerics/convert.h"
+#include "support/simd.h"
 
 namespace lastbit {
 namespace {
@@ -19,17 +21,29 @@ void ForEachPart(const RowSource& source, std::span<float> out, const Visit& vis
   }
 }
 
-// Calls `visit(scale, elements)` for each run of `out` that shares a scale.
-template <typename Visit>
-void ForEachGroup(const RowPart& part, int64_t index, std::span<float> out, const Visit& visit) {
-  if (!part.group_scales) return visit(part.scale.value_or(1.0F), out);
-  const GroupScales& scales = *part.group_scales;
-  const std::byte* code = scales.rows.Row(index);
-  for (size_t first = 0; first < out.size(); first += scales.group) {
-    float scale = 0;
-    DecodeArray(code, scales.format, {&scale, 1});
-    visit(scale, out.subspan(first, std::min<size_t>(scales.group, out.size() - first)));
-    code += scales.format.Bits() / 8;
+// Sets each element of `out` to `combine(element, its scale)`. The scales are first rounded to
+// `rounded_to`, if that is given.
+template <typename Combine>
+void CombineWithScales(const RowPart& part, int64_t index, const Format* rounded_to,
+                       std::span<float> out, const Combine& combine) {
+  const size_t group = part.group_scales ? part.group_scales->group : out.size();
+  std::array<float, 32> batch = {part.scale.value_or(1.0F)};
+  for (size_t done = 0; !out.empty(); done += batch.size()) {
+    const auto scales =
+        std::span(batch).first(std::min(batch.size(), (out.size() + group - 1) / group));
+    if (part.group_scales) {
+      const Format& format = part.group_scales->format;
+      DecodeArray(part.group_scales->rows.Row(index) + done * format.Bits() / 8, format, scales);
+    }
+    if (rounded_to != nullptr) RoundArray(scales, *rounded_to, Overflow::kNonFinite);
+    Vectorized([&] {
+      for (const float scale : scales) {
+        const std::span<float> elements = out.first(std::min(group, out.size()));
+#pragma omp simd
+        for (size_t i = 0; i < elements.size(); ++i) elements[i] = combine(elements[i], scale);
+        out = out.subspan(elements.size());
+      }
+    });
   }
 }
 
@@ -70,9 +84,7 @@ void RowSource::ReadElements(int64_t index, std::span<float> out) const {
 
 void RowSource::ReadScales(int64_t index, std::span<float> out) const {
   ForEachPart(*this, out, [&](const RowPart& part, std::span<float> elements) {
-    ForEachGroup(part, index, elements, [](float scale, std::span<float> group) {
-      std::fill(group.begin(), group.end(), scale);
-    });
+    CombineWithScales(part, index, nullptr, elements, [](float, float scale) { return scale; });
   });
 }
 
@@ -81,12 +93,8 @@ void RowSource::ReadOperands(int64_t index, Dequantization form, const Format& r
   ForEachPart(*this, out, [&](const RowPart& part, std::span<float> elements) {
     DecodeArray(part.rows.Row(index), part.format, elements);
     if (!HasScale(part)) return;
-    ForEachGroup(part, index, elements, [&](float scale, std::span<float> group) {
-      if (form == Dequantization::kRoundedScale) {
-        scale = RoundTo(scale, rounded_to, Rounding::kNearestEven, Overflow::kNonFinite);
-      }
-      for (float& element : group) element *= scale;
-    });
+    CombineWithScales(part, index, form == Dequantization::kRoundedScale ? &rounded_to : nullptr,
+                      elements, [](float element, float scale) { return element * scale; });
     if (form != Dequantization::kExact) RoundArray(elements, rounded_to, Overflow::kNonFinite);
   });
 }

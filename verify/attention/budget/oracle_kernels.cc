@@ -201,7 +201,9 @@ void MultiplyDoubles(const LaneProduct& shape, const double* left, const double*
                      double* sums, Decoding& job) {
   if (MultiplyAs<OverElements<16>, Decoder<kWidePanel, true, true>>(shape, left, right, sums,
                                                                     job) ||
-      MultiplyAs<OverKeys<16>, Decoder<kNarrowPanel, true, true>>(shape, left, right, sums, job)) {
+      MultiplyAs<OverKeys<16>, Decoder<kNarrowPanel, true, true>>(shape, left, right, sums, job) ||
+      MultiplyAs<OverElements<16>>(shape, left, right, sums, job) ||
+      MultiplyAs<OverKeys<16>>(shape, left, right, sums, job)) {
     return;
   }
   MultiplyColumns<2>(shape, left, right, sums, job);
@@ -213,6 +215,7 @@ void MultiplyFloats(const LaneProduct& shape, const float* left, const float* ri
                                                                      job) ||
       MultiplyAs<OverElements<16>>(shape, left, right, sums, job) ||
       MultiplyAs<OverKeys<16>>(shape, left, right, sums, job) ||
+      MultiplyAs<OverElements<32>>(shape, left, right, sums, job) ||
       MultiplyAs<OverKeys<32>>(shape, left, right, sums, job)) {
     return;
   }
