@@ -120,13 +120,14 @@ std::string FromUtf16(std::string_view text, const std::string& path) {
     units += static_cast<char16_t>(static_cast<uint8_t>(text[i + high]) << 8 |
                                    static_cast<uint8_t>(text[i + 1 - high]));
   }
+  if (text.size() % 2 != 0) Refuse("cannot read {}: it starts as UTF-16 text, but is cut", path);
   try {
     // The standard library's one converter that is not deprecated.
     const std::u8string converted = fs::path(units).u8string();
-    if (text.size() % 2 == 0) return {converted.begin(), converted.end()};
+    return {converted.begin(), converted.end()};
   } catch (const fs::filesystem_error&) {
+    Refuse("cannot read {}: it starts as UTF-16 text, but is damaged", path);
   }
-  Refuse("cannot read {}: it starts as UTF-16 text, but is damaged", path);
 }
 
 }  // namespace

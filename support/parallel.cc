@@ -49,10 +49,12 @@ void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>&
   };
   {
     std::vector<std::jthread> workers;
-    try {
-      for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) workers.emplace_back(work);
-    } catch (const std::system_error&) {
-      // The system allows no more threads. Those that it gave do the same work.
+    for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) {
+      try {
+        workers.emplace_back(work);
+      } catch (const std::system_error&) {
+        break;  // The system allows no more threads. Those that it gave do the same work.
+      }
     }
     work();
   }
