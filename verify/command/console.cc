@@ -14,6 +14,8 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
+bool standard_output_reserved = false;
+
 void Write(std::string_view text, std::FILE* stream) {
   std::fwrite(text.data(), 1, text.size(), stream);
   std::fflush(stream);
@@ -30,7 +32,9 @@ size_t WholeLetters(std::string_view text) {
 
 }  // namespace
 
-void Print(std::string_view text) { Write(text, stdout); }
+void Print(std::string_view text) { Write(text, standard_output_reserved ? stderr : stdout); }
+
+bool ReserveStandardOutput() { return !std::exchange(standard_output_reserved, true); }
 
 void PrintError(std::string_view message) {
   Write(Text("lastbit: {}\n", Printable(message)), stderr);

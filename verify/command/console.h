@@ -11,6 +11,10 @@ namespace lastbit {
 
 void Print(std::string_view text);
 
+// Leaves standard output to a report: from now on `Print` writes to standard error. Returns false
+// if another report has it already.
+bool ReserveStandardOutput();
+
 // "lastbit: <message>" on standard error.
 void PrintError(std::string_view message);
 

@@ -97,6 +97,17 @@ CLI::Option* AddFile(CLI::App* command, const std::string& flag, std::string& pa
   return command->add_option(flag, path, help)->type_name("FILE")->check(spare_cases);
 }
 
+CLI::Option* AddReport(CLI::App* command, const std::string& flag, std::string& path,
+                       const std::string& help) {
+  return AddFile(command, flag, path, help)->transform([](std::string word) {
+    if (word == "-") word = "/dev/stdout";
+    if (word == "/dev/stdout" && !ReserveStandardOutput()) {
+      throw CLI::ValidationError("another report goes to standard output already");
+    }
+    return word;
+  });
+}
+
 void AddGate(CLI::App* command, VerifyOptions& options) {
   for (CLI::Option* option : {
            command
@@ -112,10 +123,10 @@ void AddGate(CLI::App* command, VerifyOptions& options) {
     option->group("Cases");
   }
   for (CLI::Option* option : {
-           AddFile(command, "--json", options.json, "For programs, and for `lastbit diff`"),
-           AddFile(command, "--junit", options.junit, "JUnit XML, for CI systems"),
-           AddFile(command, "--markdown", options.markdown, "A summary for a pull request"),
-           AddFile(command, "--html", options.html, "One page with pictures"),
+           AddReport(command, "--json", options.json, "For programs, and for `lastbit diff`"),
+           AddReport(command, "--junit", options.junit, "JUnit XML, for CI systems"),
+           AddReport(command, "--markdown", options.markdown, "A summary for a pull request"),
+           AddReport(command, "--html", options.html, "One page with pictures"),
        }) {
     option->group("Reports");
   }
@@ -149,7 +160,7 @@ void AddDiff(const Grammar& grammar) {
       ->type_name(Join(AllNames<Tier>(), "|"));
   command->add_flag("--allow-missing", options->allow_missing,
                     "Accept cases that NEW lacks, skips, or has with other inputs");
-  AddFile(command, "--json", options->json, "Write a report for programs");
+  AddReport(command, "--json", options->json, "Write a report for programs");
   AddThreads(command, options->threads);
   command->footer("Exit status: 1 if a case got worse; else 2 if any cannot be compared; else 0.");
   command->callback([grammar, options] { grammar.status = RunDiff(*options); });
@@ -190,7 +201,7 @@ void AddCheckMetadata(const Grammar& grammar) {
   command->add_option("BATCH", options->input, "A JSON file or a case file")->required();
   command->add_option("-o,--output", options->output, "Write every derived field")
       ->type_name("FILE");
-  AddFile(command, "--json", options->json, "Write a report for programs");
+  AddReport(command, "--json", options->json, "Write a report for programs");
   command->callback([grammar, options] { grammar.status = RunCheckMetadata(*options); });
 }
 

@@ -147,3 +147,19 @@ def test_a_kernels_message_stays_text(tmp_path):
     assert "h1" not in done.markdown.tags
     assert "\x1b" not in done.stderr
     assert "é" * 99999 in done.stderr
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_report_named_dash_has_standard_output_to_itself(kind, tmp_path):
+    case = write_wrong(tmp_path / "wrong.safetensors")
+    done = run("verify", case, f"--{kind}", "-", cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.startswith("FAIL wrong")
+    assert done.stdout.startswith({"json": "{", "markdown": "#"}.get(kind, "<"))
+    assert list(tmp_path.iterdir()) == [case]
+
+
+def test_two_reports_cannot_share_standard_output(tmp_path):
+    done = run("verify", write(tmp_path / "right.safetensors"), "--json", "-", "--junit", "-")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "standard output already" in done.stderr
