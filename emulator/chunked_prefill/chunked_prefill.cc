@@ -47,6 +47,12 @@ ChunkedProblem ResolveChunked(const Case& source, const Conventions& conventions
   return problem;
 }
 
+AttentionOutputs ReplayPass(const AttentionProblem& pass, Recipe recipe,
+                            const Execution& execution) {
+  recipe.empty_lse = EmptyLse::kMinusInfinity;
+  return Replay(pass, recipe, execution);
+}
+
 AttentionOutputs MergePass(const ChunkedProblem& problem, AttentionOutputs running,
                            AttentionOutputs pass) {
   const AttentionProblem& whole = problem.whole;
@@ -60,9 +66,10 @@ AttentionOutputs MergePass(const ChunkedProblem& problem, AttentionOutputs runni
 
 AttentionOutputs ReplayChunked(const ChunkedProblem& problem, const Recipe& recipe,
                                const Execution& execution) {
-  AttentionOutputs running = Replay(problem.Pass(0), recipe, execution);
+  AttentionOutputs running = ReplayPass(problem.Pass(0), recipe, execution);
   for (int64_t pass = 1; pass <= problem.chunks; ++pass) {
-    running = MergePass(problem, std::move(running), Replay(problem.Pass(pass), recipe, execution));
+    running =
+        MergePass(problem, std::move(running), ReplayPass(problem.Pass(pass), recipe, execution));
   }
   return running;
 }

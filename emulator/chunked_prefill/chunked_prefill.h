@@ -20,6 +20,10 @@ struct ChunkedProblem {
 
 ChunkedProblem ResolveChunked(const Case& source, const Conventions& conventions);
 
+// An empty row's LSE is -inf, whatever the recipe says: a merge would take 0 for a real one.
+AttentionOutputs ReplayPass(const AttentionProblem& pass, Recipe recipe,
+                            const Execution& execution);
+
 // Merges the next pass into `running`, whose output is rounded again.
 AttentionOutputs MergePass(const ChunkedProblem& problem, AttentionOutputs running,
                            AttentionOutputs pass);

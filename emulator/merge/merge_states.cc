@@ -93,10 +93,10 @@ std::vector<float> StoredLse(const Case& source, const MergeProblem& problem) {
   return ReadParts(source, "lse", problem, 1);
 }
 
-AttentionOutputs MergeStates(const MergeProblem& problem) {
+AttentionOutputs MergeStates(const MergeProblem& problem, float empty_lse) {
   const bool natural = problem.lse_base == LseBase::kE;
   AttentionOutputs merged = {std::vector<float>(problem.Rows() * problem.width),
-                             std::vector<float>(problem.Rows(), -INFINITY)};
+                             std::vector<float>(problem.Rows(), empty_lse)};
   for (int64_t row = 0; row < problem.Rows(); ++row) {
     float top = -INFINITY;
     for (const AttentionOutputs& part : problem.parts) {

@@ -28,8 +28,8 @@ MergeProblem ResolveMerge(const Case& source, LseBase usual_base);
 // The case's `lse`, as [tokens][heads].
 std::vector<float> StoredLse(const Case& source, const MergeProblem& problem);
 
-// All parts at once in IEEE fp32, rounded once. A row with no keys gives 0 and -inf.
-AttentionOutputs MergeStates(const MergeProblem& problem);
+// All parts at once in IEEE fp32, rounded once. A row with no keys gives 0 and `empty_lse`.
+AttentionOutputs MergeStates(const MergeProblem& problem, float empty_lse = -INFINITY);
 
 Case WithMerged(Case source, const MergeProblem& problem, const AttentionOutputs& merged);
 

@@ -1,5 +1,7 @@
 #include "verify/attention/contract.h"
 
+#include <cmath>
+
 namespace lastbit {
 namespace {
 
@@ -10,6 +12,11 @@ void RequireRange(std::string_view key, double value, double low, double high) {
 }
 
 }  // namespace
+
+float ValueOf(PromisedEmptyLse value) {
+  if (value == PromisedEmptyLse::kZero) return 0;
+  return value == PromisedEmptyLse::kPlusInfinity ? INFINITY : -INFINITY;
+}
 
 void Validate(const Contract& contract) {
   if (contract.units.empty()) Refuse("contract.units must list at least one unit");

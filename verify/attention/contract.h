@@ -21,6 +21,7 @@ constexpr auto NamesOf(PromisedPartials) { return Names("output", "fp32"); }
 
 enum class PromisedEmptyLse { kMinusInfinity, kPlusInfinity, kZero };
 constexpr auto NamesOf(PromisedEmptyLse) { return Names("-inf", "+inf", "0"); }
+float ValueOf(PromisedEmptyLse value);
 
 struct Contract {
   // Precision.

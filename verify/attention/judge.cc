@@ -8,11 +8,6 @@
 namespace lastbit {
 namespace {
 
-double ValueOf(PromisedEmptyLse value) {
-  if (value == PromisedEmptyLse::kZero) return 0;
-  return value == PromisedEmptyLse::kPlusInfinity ? INFINITY : -INFINITY;
-}
-
 // Rounded so that a ratio just above 1 stays above.
 float StoredRatio(double ratio) {
   const auto stored = static_cast<float>(ratio);

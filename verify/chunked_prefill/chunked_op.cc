@@ -1,11 +1,10 @@
 // The op `chunked_prefill`. Each pass has attention's own budget, and the merge's joins them.
 #include <numeric>
 
-#include "emulator/attention/replay.h"
 #include "emulator/chunked_prefill/chunked_prefill.h"
 #include "verify/attention/budget/tile_budget.h"
 #include "verify/merge/budget.h"
-#include "verify/step/recipes.h"
+#include "verify/profile/plain_recipe.h"
 #include "verify/step/step.h"
 
 namespace lastbit {
@@ -114,11 +113,11 @@ using Spoil = void (*)(const AttentionProblem& pass, const Request& request,
 std::function<Case(Planting&)> EachChunk(Spoil spoil) {
   return [spoil](Planting& at) {
     const ChunkedProblem problem = ResolveChunked(at.source, at.profile.contract.conventions);
-    const Recipe recipe = MiddleRecipe(at.profile, problem.whole);
-    AttentionOutputs running = Replay(problem.Pass(0), recipe, at.execution);
+    const Recipe recipe = RecipeOrPlain(at.profile, problem.whole);
+    AttentionOutputs running = ReplayPass(problem.Pass(0), recipe, at.execution);
     for (int64_t index = 1; index <= problem.chunks; ++index) {
       const AttentionProblem pass = problem.Pass(index);
-      AttentionOutputs own = Replay(pass, recipe, at.execution);
+      AttentionOutputs own = ReplayPass(pass, recipe, at.execution);
       for (const Request& request : pass.requests) spoil(pass, request, running, own);
       running = MergePass(problem, std::move(running), std::move(own));
     }
@@ -176,7 +175,7 @@ Step ChunkedPrefillStep() {
   step.emulate = [](const Case& source, const Profile& profile, const Execution& execution) {
     const ChunkedProblem problem = ResolveChunked(source, profile.contract.conventions);
     return WithOutputs(source, problem.whole,
-                       ReplayChunked(problem, MiddleRecipe(profile, problem.whole), execution));
+                       ReplayChunked(problem, RecipeOrPlain(profile, problem.whole), execution));
   };
   step.families = {{"ragged",
                     [](Draw& draw) {

@@ -11,9 +11,10 @@ class EmulatedKernel : public Kernel {
   EmulatedKernel(const KernelOptions& options, std::optional<CatalogueEntry> fault, int threads)
       : profile_(ProfileOfPath({}, options)), fault_(std::move(fault)), threads_(threads) {
     for (const FaultModel* model : FaultModels()) {
-      const std::vector<Abilities> all = model->Paths();
+      std::vector<Abilities> all = model->Paths();
       for (size_t i = 0; i < all.size(); ++i) {
         if (fault_ && (fault_->model != model || fault_->planted.fault->path != i)) continue;
+        OfferFnuz(all[i], options);
         if (std::optional<Abilities> path = Narrowed(all[i], options)) {
           path->profile = profile_.name;
           paths_.push_back(std::move(*path));

@@ -3,8 +3,8 @@
 #include "emulator/indexer/replay.h"
 #include "verify/indexer/budget.h"
 #include "verify/indexer/trials.h"
+#include "verify/profile/profile.h"
 #include "verify/step/element_judge.h"
-#include "verify/step/recipes.h"
 
 namespace lastbit {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "emulator/case/arrays.h"
 #include "verify/layer/budget.h"
+#include "verify/profile/plain_recipe.h"
 #include "verify/step/element_judge.h"
-#include "verify/step/recipes.h"
 #include "verify/step/step.h"
 
 namespace lastbit {
@@ -61,7 +61,7 @@ Case Emulate(const Case& source, const Profile& profile, const Execution& execut
   const LayerProblem problem = ResolveLayer(source, profile.contract.conventions);
   Case emulated = source;
   StoreFloats(emulated, "out", problem.out_format, OutShape(problem),
-              ReplayLayer(problem, MiddleRecipe(profile, problem.attention), execution));
+              ReplayLayer(problem, RecipeOrPlain(profile, problem.attention), execution));
   return emulated;
 }
 

@@ -99,7 +99,14 @@ std::string GuessOp(Abilities path) {
   return best;
 }
 
-// A signature cannot tell the two flavours of e4m3 apart, so AMD's is offered only by name.
+}  // namespace
+
+const Dialects& DialectsOf(std::string_view op) {
+  const Dialects* dialects = OpNamed(op).LiveDialects();
+  if (dialects == nullptr) Refuse("the op '{}' can be verified from case files only", op);
+  return *dialects;
+}
+
 void OfferFnuz(Abilities& path, const KernelOptions& options) {
   const Supports supports = ProfileOfPath(path, options).supports;
   const std::string fnuz = "e4m3fnuz";
@@ -110,14 +117,6 @@ void OfferFnuz(Abilities& path, const KernelOptions& options) {
   for (Words* types : {&path.dtypes, &path.kv_formats}) {
     if (Has(*types, "e4m3fn")) types->push_back(fnuz);
   }
-}
-
-}  // namespace
-
-const Dialects& DialectsOf(std::string_view op) {
-  const Dialects* dialects = OpNamed(op).LiveDialects();
-  if (dialects == nullptr) Refuse("the op '{}' can be verified from case files only", op);
-  return *dialects;
 }
 
 Abilities AbilitiesOf(const Capability& capability, const KernelOptions& options) {

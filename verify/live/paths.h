@@ -9,6 +9,10 @@ namespace lastbit {
 // Refuses a capability that is no complete call of an op, or asks for something unknown.
 Abilities AbilitiesOf(const Capability& capability, const KernelOptions& options);
 
+// A signature cannot tell the two flavours of e4m3 apart, so AMD's is added to `path` only if the
+// profile or the flags name it.
+void OfferFnuz(Abilities& path, const KernelOptions& options);
+
 // The profile that a path is judged by.
 Profile ProfileOfPath(const Abilities& path, const KernelOptions& options);
 

@@ -68,9 +68,8 @@ void JudgeLse(const Contract& contract, const Format& format, int64_t row, float
   if (lse.value != -INFINITY) {
     return judge.Compare({"lse", format, ""}, row, 0, kernel, MaybeRounded(lse, format));
   }
-  constexpr std::array<float, 3> kMarks = {-INFINITY, INFINITY, 0};  // As PromisedEmptyLse.
   for (const PromisedEmptyLse mark : contract.empty_lse) {
-    if (kernel == kMarks[static_cast<size_t>(mark)]) return judge.Accept(row, 1);
+    if (kernel == ValueOf(mark)) return judge.Accept(row, 1);
   }
   judge.Reject(row, [&] {
     return Text("the row has no keys, so its LSE should be {}, but it is {}",

@@ -65,7 +65,8 @@ Step MergeStep() {
   step.judge = JudgeMerge;
   step.emulate = [](const Case& source, const Profile& profile, const Execution&) {
     const MergeProblem problem = ResolveMerge(source, profile.contract.conventions.lse_base);
-    return WithMerged(source, problem, MergeStates(problem));
+    const float empty_lse = ValueOf(profile.contract.empty_lse.front());
+    return WithMerged(source, problem, MergeStates(problem, empty_lse));
   };
   step.families = MergeFamilies();
   step.faults = MergeFaults();

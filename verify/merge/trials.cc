@@ -67,11 +67,15 @@ MergeProblem ProblemOf(const Planting& at) {
   return ResolveMerge(at.source, at.profile.contract.conventions.lse_base);
 }
 
+AttentionOutputs Merged(const MergeProblem& problem, const Planting& at) {
+  return MergeStates(problem, ValueOf(at.profile.contract.empty_lse.front()));
+}
+
 // Makes NaN of the rows for which `spoils(the parts' LSEs)`.
 std::function<Case(Planting&)> NanWhere(bool (*spoils)(std::span<const float>)) {
   return [spoils](Planting& at) {
     const MergeProblem problem = ProblemOf(at);
-    AttentionOutputs merged = MergeStates(problem);
+    AttentionOutputs merged = Merged(problem, at);
     for (int64_t row = 0; row < problem.Rows(); ++row) {
       std::vector<float> lses;
       for (const AttentionOutputs& part : problem.parts) lses.push_back(part.lse[row]);
@@ -106,13 +110,13 @@ Case SharedStride(Planting& at) {
     const int64_t from = i / problem.width * stride + i % problem.width;
     problem.parts[1].out[i] = from < std::ssize(suffix) ? suffix[from] : 0;
   }
-  return WithMerged(at.source, problem, MergeStates(problem));
+  return WithMerged(at.source, problem, Merged(problem, at));
 }
 
 Case WrongBase(Planting& at) {
   MergeProblem problem = ProblemOf(at);
   problem.lse_base = problem.lse_base == LseBase::kE ? LseBase::kTwo : LseBase::kE;
-  return WithMerged(at.source, problem, MergeStates(problem));
+  return WithMerged(at.source, problem, Merged(problem, at));
 }
 
 Case LayoutSwapped(Planting& at) {

@@ -119,6 +119,14 @@ Profile ProfileFor(const Case& source, const std::optional<Profile>& chosen) {
   return *named;
 }
 
+const IndexerRecipe& RequireIndexerRecipe(const Profile& profile) {
+  if (!profile.indexer) {
+    Refuse("profile '{}' has no [indexer] recipe: choose one that has with --profile",
+           profile.name);
+  }
+  return *profile.indexer;
+}
+
 const Recipe& RequireRecipe(const Profile& profile) {
   if (!profile.recipe) {
     Refuse(

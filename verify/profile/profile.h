@@ -35,6 +35,8 @@ Profile LoadProfile(const std::string& name_or_path);
 // `chosen` if there is one, else the built-in profile that the case names, else `generic`.
 Profile ProfileFor(const Case& source, const std::optional<Profile>& chosen);
 
+const IndexerRecipe& RequireIndexerRecipe(const Profile& profile);
+
 const Recipe& RequireRecipe(const Profile& profile);
 
 // The recipe that the kernel follows for this problem's cache.

@@ -6,8 +6,8 @@
 #include "emulator/topk/topk.h"
 #include "verify/indexer/budget.h"
 #include "verify/indexer/trials.h"
+#include "verify/profile/profile.h"
 #include "verify/step/element_judge.h"
-#include "verify/step/recipes.h"
 #include "verify/topk/trials.h"
 
 namespace lastbit {

@@ -13,9 +13,6 @@ namespace lastbit {
 inline constexpr int64_t kPoison = -2;     // Memory that holds NaN.
 inline constexpr int64_t kUntouched = -3;  // Memory that holds zeros.
 
-// The profile's recipe, or else a plain split-KV one that keeps its contract.
-Recipe RecipeOrPlain(const Profile& profile, const AttentionProblem& problem);
-
 struct Scene {
   // `call` and `earlier_calls` must outlive the scene.
   Scene(const Case& call, std::span<const Case> earlier_calls, const Profile& profile);
