@@ -12,4 +12,5 @@ target_compile_options(faults_test PRIVATE -O1)
 target_compile_definitions(faults_test
                            PRIVATE LASTBIT_FAULT_TABLE="${PROJECT_SOURCE_DIR}/docs/fault-table.md")
 target_link_libraries(faults_test PRIVATE lastbit_fault_measures lastbit_test_helpers)
-gtest_discover_tests(faults_test DISCOVERY_MODE PRE_TEST)
+# The longest test is among these, so they start first.
+gtest_discover_tests(faults_test DISCOVERY_MODE PRE_TEST PROPERTIES COST 100)

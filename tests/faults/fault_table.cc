@@ -36,7 +36,7 @@ class Table {
     const std::optional<TrialRun> full =
         Hunt(entry, SuiteSize::kFull, quick ? quick->result.name : hints.full);
     const std::optional<TrialRun>& first = quick ? quick : full;
-    const bool named = first && !first->result.diagnosis.empty();
+    const std::string suspect = first ? FirstSuspect(entry, *first) : "";
     const auto trial = [](const std::optional<TrialRun>& run) {
       return run ? Text("`{}`", run->result.name) : "";
     };
@@ -46,8 +46,8 @@ class Table {
         entry.planted.fault->contract,
         columns_[0].Cell(quick.has_value(), trial(quick), "**missed**"),
         columns_[1].Cell(full.has_value(), trial(full), "**missed**"),
-        columns_[2].Cell(first && RanksFirst(entry, *first), "yes",
-                         named ? Text("no: `{}`", first->result.diagnosis.front()) : "no")};
+        columns_[2].Cell(suspect == entry.planted.fault->name, "yes",
+                         suspect.empty() ? "no" : Text("no: `{}`", suspect))};
     AddUsualChecks(entry, cells);
     rows_ += Text("| {} |\n", Join(cells, " | "));
     std::cerr << Join(cells, "  ") << '\n';

@@ -28,16 +28,14 @@ std::optional<TrialRun> Hunt(const CatalogueEntry& entry, SuiteSize size, std::s
   std::ranges::stable_partition(trials, [&](const Trial& trial) { return trial.id == hint; });
   for (const Trial& trial : trials) {
     TrialRun run = RunAndKeepTrial(*kernel, trial, profile, Tier::kTight, {});
-    if (run.result.verdict != Verdict::kFail) continue;
-    Diagnostician().Diagnose(run, profile, {});
-    return run;
+    if (run.result.verdict == Verdict::kFail) return run;
   }
   return std::nullopt;
 }
 
-bool RanksFirst(const CatalogueEntry& entry, const TrialRun& run) {
-  const std::vector<std::string>& diagnosis = run.result.diagnosis;
-  return !diagnosis.empty() && diagnosis.front() == entry.planted.fault->name;
+std::string FirstSuspect(const CatalogueEntry& entry, TrialRun run) {
+  Diagnostician().Diagnose(run, LoadProfile(entry.planted.fault->contract), {});
+  return run.result.diagnosis.empty() ? "" : run.result.diagnosis.front();
 }
 
 std::string OpOf(const CatalogueEntry& entry) {

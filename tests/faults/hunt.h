@@ -16,11 +16,12 @@ struct Hints {
 // `table` is the text of docs/fault-table.md.
 Hints HintsFor(std::string table, const CatalogueEntry& entry);
 
-// A trial that fails, with its diagnosis; nothing if the fault survives. Trials run in the suite's
-// order, except that `hint` comes first.
+// A trial that fails; nothing if the fault survives. Trials run in the suite's order, except that
+// `hint` comes first.
 std::optional<TrialRun> Hunt(const CatalogueEntry& entry, SuiteSize size, std::string_view hint);
 
-bool RanksFirst(const CatalogueEntry& entry, const TrialRun& run);
+// The fault that the diagnosis of such a failure ranks first; empty if it names none.
+std::string FirstSuspect(const CatalogueEntry& entry, TrialRun run);
 
 // The op that a fault is hunted in.
 std::string OpOf(const CatalogueEntry& entry);

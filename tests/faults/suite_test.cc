@@ -27,7 +27,7 @@ TEST(Suite, CatchesAndNamesTheCatalogue) {
       in_quick += quick ? 1 : 0;
       if (quick) run = std::move(quick);
     }
-    first += run && test::RanksFirst(entry, *run) ? 1 : 0;
+    first += run && test::FirstSuspect(entry, *run) == entry.planted.fault->name ? 1 : 0;
   }
   std::cout << Text("Of {} faults, quick catches {}, and {} rank first.\n", catalogue.size(),
                     in_quick, first);
