@@ -38,3 +38,21 @@ endforeach()
 foreach(target verify_test faults_test)
   target_precompile_headers(${target} PRIVATE ${headers} <gtest/gtest.h>)
 endforeach()
+
+# A folder's files share most of their headers and templates, so they are compiled as one. CMake
+# leaves out the busy ones, which have options of their own. A file for Highway includes itself.
+foreach(target lastbit_support lastbit_emulator lastbit_verify numerics_test emulator_test
+               verify_test faults_test)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources EXCLUDE REGEX "/generated/")
+  foreach(source IN LISTS sources)
+    file(STRINGS ${source} includes_itself REGEX "foreach_target")
+    if(NOT includes_itself)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endforeach()

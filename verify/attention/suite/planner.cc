@@ -6,7 +6,6 @@
 namespace lastbit::suite {
 namespace {
 
-constexpr int kLatentWidth = 512;
 constexpr int kExpandedValueWidth = 128;
 
 std::vector<Types> TypesOf(const Abilities& abilities) {

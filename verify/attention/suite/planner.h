@@ -7,6 +7,8 @@
 
 namespace lastbit::suite {
 
+inline constexpr int kLatentWidth = 512;
+
 // A trial while its family is shaping it.
 struct Draft {
   std::string id;

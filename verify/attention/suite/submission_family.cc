@@ -10,17 +10,17 @@ using Integers = std::vector<int64_t>;
 constexpr int64_t kShort = 1024;
 constexpr int64_t kLong = 8192;
 
-struct Pattern {
+struct CallPattern {
   std::string_view name;
   Scores scores;
   double range;
   Values values;
 };
 
-constexpr Pattern kWitness = {"witness", Scores::kUniform, 1.5, Values::kWitness};
-constexpr Pattern kDense = {"dense", Scores::kRandom, 1.5, Values::kDense};
+constexpr CallPattern kWitness = {"witness", Scores::kUniform, 1.5, Values::kWitness};
+constexpr CallPattern kDense = {"dense", Scores::kRandom, 1.5, Values::kDense};
 
-Draft Begin(const Planner& planner, const std::string& name, const Pattern& pattern) {
+Draft Begin(const Planner& planner, const std::string& name, const CallPattern& pattern) {
   Draft draft = planner.Begin("gpumode-" + name);
   Scenario& scenario = draft.scenario;
   scenario.types = {};
@@ -32,7 +32,7 @@ Draft Begin(const Planner& planner, const std::string& name, const Pattern& patt
   return draft;
 }
 
-void AddCall(Planner& planner, const Pattern& pattern, int64_t batch, int64_t length) {
+void AddCall(Planner& planner, const CallPattern& pattern, int64_t batch, int64_t length) {
   Draft draft = Begin(planner, Text("{}-{}x{}", pattern.name, batch, length), pattern);
   draft.scenario.lengths = Integers(batch, length);
   planner.Add(draft);
@@ -54,14 +54,14 @@ void AddSequence(Planner& planner, std::string_view name, CallMode mode,
 
 void AddSubmissionFamily(Planner& planner) {
   using enum Scores;
-  const std::vector<Pattern> patterns = {kWitness,
-                                         kDense,
-                                         {"random", kRandom, 1, Values::kWitness},
-                                         {"spread", kUniform, 8, Values::kWitness},
-                                         {"rising", kRising, 8, Values::kWitness},
-                                         {"falling", kFalling, 8, Values::kWitness},
-                                         {"bias", kUniform, 1.4, Values::kLevel}};
-  for (const Pattern& pattern : patterns) AddCall(planner, pattern, 4, kShort);
+  const std::vector<CallPattern> patterns = {kWitness,
+                                             kDense,
+                                             {"random", kRandom, 1, Values::kWitness},
+                                             {"spread", kUniform, 8, Values::kWitness},
+                                             {"rising", kRising, 8, Values::kWitness},
+                                             {"falling", kFalling, 8, Values::kWitness},
+                                             {"bias", kUniform, 1.4, Values::kLevel}};
+  for (const CallPattern& pattern : patterns) AddCall(planner, pattern, 4, kShort);
   const Integers even(4, kShort);
   for (const CallMode mode : AllOf<CallMode>()) {
     AddSequence(planner, "same-shape", mode, {even, even, even});

@@ -12,7 +12,6 @@ namespace {
 
 using Integers = std::vector<int64_t>;
 
-constexpr int64_t kLatentWidth = 512;
 constexpr int64_t kWidth = 576;
 constexpr int64_t kListWidth = 128;
 constexpr int64_t kLayers = 3;
