@@ -201,16 +201,17 @@ CaseResult Report(const AttentionProblem& problem, const StoredOutputs& outputs,
 }
 
 std::string WhatWouldDecide(const AttentionProblem& problem, const Contract& contract) {
-  const bool has_narrow_sums = std::ranges::any_of(contract.units, [](MatrixUnit unit) {
-    return unit == MatrixUnit::kAda || unit == MatrixUnit::kHopperWgmma;
+  const bool has_narrow_sums = std::ranges::any_of(contract.units, [&](MatrixUnit unit) {
+    const std::optional<BlockRule> rule = BlockRuleOf(unit, problem.query_format);
+    return rule && rule->result_bits == 13;
   });
-  if (problem.query_format.Bits() != 8 || !has_narrow_sums) {
+  if (!has_narrow_sums) {
     return "A narrower contract, recorded splits or milder inputs would decide it.";
   }
   return "The contract lets fp8 products be added with 13 bits, as on Ada and Hopper. For any "
-         "other "
-         "device, name its own in the profile's `units`, such as [\"blackwell\"], [\"cdna3\"] or "
-         "[\"ieee\"]. Otherwise use smaller queries and fewer keys, or the exact tier.";
+         "other device, name its own in the profile's `units`, such as [\"blackwell\"], "
+         "[\"cdna3\"] or [\"ieee\"]. Otherwise use smaller queries and fewer keys, or the exact "
+         "tier.";
 }
 
 std::string_view FormulaOf(Dequantization form) {
