@@ -170,9 +170,8 @@ class Kernel:
 
     def _replay(self, values: Mapping[str, Any]) -> None:
         if self._graph is None:
-            self._callee.run(
-                values
-            )  # As in a server, one plain call first compiles what is needed.
+            # As in a server, one plain call first compiles what is needed.
+            self._callee.run(values)
             self._synchronize()
             self._upload()
             self._graph = torch.cuda.CUDAGraph()
