@@ -63,6 +63,14 @@ class Random {
     for (int64_t i = std::ssize(items) - 1; i > 0; --i) std::swap(items[i], items[Between(0, i)]);
   }
 
+  // The `count` numbers from `first` on, shuffled.
+  std::vector<int64_t> Permutation(int64_t count, int64_t first = 0) {
+    std::vector<int64_t> numbers(count);
+    for (int64_t& number : numbers) number = first++;
+    Shuffle(numbers);
+    return numbers;
+  }
+
  private:
   uint64_t state_;
 };

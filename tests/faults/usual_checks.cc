@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "numerics/quantize.h"
 #include "support/random.h"
@@ -65,13 +64,6 @@ void AddCache(const std::string& format, Random& random, Case& target) {
   }
 }
 
-std::vector<int64_t> Shuffled(int64_t count, Random& random) {
-  std::vector<int64_t> numbers(count);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  random.Shuffle(numbers);
-  return numbers;
-}
-
 void AddIndices(bool sparse, int64_t queries, Random& random, Case& target) {
   std::vector<int64_t> offsets = {0};
   std::vector<int64_t> lengths;
@@ -80,7 +72,7 @@ void AddIndices(bool sparse, int64_t queries, Random& random, Case& target) {
     offsets.push_back(offsets.back() + queries);
     lengths.push_back(random.Between(queries, kPagesEach * kPageSize));
     for (int64_t query = 0; sparse && query < queries; ++query) {
-      std::vector<int64_t> list = Shuffled(kPages * kPageSize, random);
+      std::vector<int64_t> list = random.Permutation(kPages * kPageSize);
       list.resize(std::min(lengths.back(), kTopK));
       list.resize(kTopK, kNoKey);
       lists.insert(lists.end(), list.begin(), list.end());
@@ -92,7 +84,7 @@ void AddIndices(bool sparse, int64_t queries, Random& random, Case& target) {
   } else {
     target.tensors["seq_lens"] = TensorOfIntegers({kRequests}, lengths);
     target.tensors["block_table"] =
-        TensorOfIntegers({kRequests, kPagesEach}, Shuffled(kPages, random));
+        TensorOfIntegers({kRequests, kPagesEach}, random.Permutation(kPages));
   }
 }
 

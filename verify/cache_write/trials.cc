@@ -1,7 +1,6 @@
 #include "verify/cache_write/trials.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "emulator/attention/problem.h"
 #include "emulator/cache_write/cache_write.h"
@@ -90,9 +89,7 @@ Case CacheInputs(Draw& draw, CacheKind kind, int64_t tokens) {
   const int64_t page_size = draw.PageSize(kind == CacheKind::kIndexer ? 64 : 16);
   const int64_t pages = 2 * tokens / page_size + 2;
   AddCache(draw, kind, pages, page_size, made);
-  std::vector<int64_t> slots(pages * page_size - 1);
-  std::iota(slots.begin(), slots.end(), 0);
-  draw.random.Shuffle(slots);
+  std::vector<int64_t> slots = draw.random.Permutation(pages * page_size - 1);
   slots.resize(tokens);
   slots[1] = kNoKey;
   made.tensors["slot_mapping"] = ListOf(slots);

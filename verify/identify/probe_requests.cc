@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 namespace lastbit {
 namespace {
@@ -14,13 +13,6 @@ namespace {
 constexpr int64_t kReaders = 3;
 
 constexpr int kDigits = 3;  // 16-bit numbers that hold the bits of an fp32 one.
-
-std::vector<int64_t> Shuffled(int64_t count, Random& random) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  random.Shuffle(order);
-  return order;
-}
 
 }  // namespace
 
@@ -84,7 +76,7 @@ ProbeRequest RequestDesigner::Plain(int64_t length) {
 
 ProbeRequest RequestDesigner::CancellingScores(int64_t length) {
   ProbeRequest request = Blank(Focus::kScores, length);
-  const std::vector<int64_t> order = Shuffled(shape_.qk_width, random_);
+  const std::vector<int64_t> order = random_.Permutation(shape_.qk_width);
   const auto large = [&] { return Rounded(random_.Bell() * Pow2(random_.Pick({4, 7, 10}))); };
   for (size_t i = 0; i + 1 < order.size(); i += 2) {
     for (int pattern = 0; pattern < kPatterns; ++pattern) {
@@ -164,14 +156,14 @@ ProbeRequest RequestDesigner::WithLogits(Focus focus, int64_t length,
 }
 
 ProbeRequest RequestDesigner::Vernier(int64_t length) {
-  ProbeRequest request = WithLogits(Focus::kSum, length, Shuffled(length, random_), 2, false);
+  ProbeRequest request = WithLogits(Focus::kSum, length, random_.Permutation(length), 2, false);
   AddVernier(request, random_.Between(0, length - kReaders), kFp32);
   return request;
 }
 
 ProbeRequest RequestDesigner::RoundedVernier(int64_t length) {
   // Only weights of very different sizes are rounded when they are added.
-  ProbeRequest request = WithLogits(Focus::kSum, length, Shuffled(length, random_), 16, false);
+  ProbeRequest request = WithLogits(Focus::kSum, length, random_.Permutation(length), 16, false);
   // With a top score at both ends, weights are rounded against it in either direction.
   for (int pattern = 0; pattern < kPatterns; ++pattern) SetLogit(request, length - 1, pattern, 0);
   AddVernier(request, 0, shape_.format);
@@ -235,7 +227,7 @@ ProbeRequest RequestDesigner::CancellingValues(int64_t length) {
   // Partners are near, so that most pairs share a tile and their weights are rounded alike.
   constexpr int64_t kRun = 16;
   for (int64_t first = 0; first < length; first += kRun) {
-    const std::vector<int64_t> order = Shuffled(std::min(kRun, length - first), random_);
+    const std::vector<int64_t> order = random_.Permutation(std::min(kRun, length - first));
     for (size_t i = 0; i + 1 < order.size(); i += 2) {
       float* key = Key(request, first + order[i]);
       for (int column = 0; column < shape_.value_width; ++column) {

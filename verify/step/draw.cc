@@ -31,9 +31,7 @@ Tensor Draw::Noise(const Shape& shape, double deviation, double mean) {
 }
 
 Tensor Draw::ShuffledTable(std::span<const int64_t> lengths, int64_t page_size) {
-  std::vector<int64_t> pages(PagesFor(lengths, page_size) - 1);
-  std::iota(pages.begin(), pages.end(), 1);
-  random.Shuffle(pages);
+  std::vector<int64_t> pages = random.Permutation(PagesFor(lengths, page_size) - 1, 1);
   const int64_t width =
       CeilDivide(*std::max_element(lengths.begin(), lengths.end()), page_size) + 1;
   std::vector<int64_t> table(lengths.size() * width);

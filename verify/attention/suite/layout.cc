@@ -45,11 +45,8 @@ class PagedCache {
         writer_(scenario, pages_ * size_),
         random_(scenario.seed, "keys"),
         key_(design.Width()),
-        order_(pages_ - 2),
-        filled_(pages_) {
-    std::iota(order_.begin(), order_.end(), 1);
-    random_.Shuffle(order_);
-  }
+        order_(random_.Permutation(pages_ - 2, 1)),
+        filled_(pages_) {}
 
   // The request's pages, filled in if they were not yet.
   Integers PagesOf(int64_t request) {

@@ -60,9 +60,7 @@ void AddQueries(const SinkTest& test, Random& random, Case& target) {
 
 // Each returns the slots that rows see, in a cache of `pages`.
 Integers AddLists(const SinkTest& test, int64_t pages, Random& random, Case& target) {
-  Integers slots(pages * test.page_size);
-  std::iota(slots.begin(), slots.end(), 0);
-  random.Shuffle(slots);
+  const Integers slots = random.Permutation(pages * test.page_size);
   const auto rows = std::ssize(test.lengths);
   Integers lists(rows * kListWidth, -1);
   auto next = slots.begin();
@@ -74,9 +72,7 @@ Integers AddLists(const SinkTest& test, int64_t pages, Random& random, Case& tar
 }
 
 Integers AddTable(const SinkTest& test, int64_t pages, Random& random, Case& target) {
-  Integers order(pages);
-  std::iota(order.begin(), order.end(), 0);
-  random.Shuffle(order);
+  const Integers order = random.Permutation(pages);
   const auto rows = std::ssize(test.lengths);
   const int64_t columns = std::ranges::max(test.lengths) / test.page_size + 1;
   Integers table(rows * columns);
