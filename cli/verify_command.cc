@@ -17,6 +17,7 @@
 #include "verify/report/markup.h"
 #include "verify/report/text_report.h"
 #include "verify/run/selection.h"
+#include "verify/report/standing.h"
 
 namespace lastbit {
 namespace {
@@ -30,7 +31,13 @@ void StopIfAsked(const VerifyOptions& options, const RunRecord& run, size_t tota
   Refuse("--fail-fast stopped it after {} of {} cases", run.results.size(), total);
 }
 
-void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRecord& run) {
+// The findings need the whole run, and come before the first failure.
+void PrintOrHold(const CaseResult& result, const std::string& text, std::string& held) {
+  if (held.empty() && StandingOf(result) != Standing::kFail) return Print(text);
+  held += text;
+}
+
+void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRecord& run, std::string& held) {
   if (options.cases.empty()) Refuse("a CASE or --kernel is required: see lastbit verify --help");
   FileSettings settings = {.profile = ChosenProfile(options.profile), .tier = options.tier};
   if (!options.json.empty()) settings.fingerprint = Effort::kSlight;
@@ -43,23 +50,25 @@ void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRe
     for (const size_t i : chosen) Print(OneLine(names[i]) + '\n');
     return;
   }
-  FileTraits traits;
+  FileFindings findings;
   ProgressBar bar(std::ssize(chosen));
-  for (const size_t i : chosen) {
-    StopIfAsked(options, run, chosen.size());
-    settings.traits = known.Lists(names[i], paths[i]) ? nullptr : &traits;
-    CaseResult result =
-        VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
-    result.rerun = RerunFiles(options, {&paths[i], 1});
-    known.Apply(result);
-    if (result.FailsTheRun()) run.findings = traits.Findings();
-    bar.Clear();
-    Print(CaseText(result));
-    run.results.push_back(std::move(result));
-  }
+  const std::string error = ErrorOf([&] {
+    for (const size_t i : chosen) {
+      StopIfAsked(options, run, chosen.size());
+      settings.findings = known.Lists(names[i], paths[i]) ? nullptr : &findings;
+      CaseResult result = VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
+      result.rerun = RerunFiles(options, {&paths[i], 1});
+      known.Apply(result);
+      bar.Clear();
+      PrintOrHold(result, CaseText(result), held);
+      run.results.push_back(std::move(result));
+    }
+  });
+  run.findings = findings.Findings();
+  if (!error.empty()) throw InputError(error);
 }
 
-void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunRecord& run) {
+void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunRecord& run, std::string& held) {
   KernelSession session(options, KernelSession::Saving::kFirstFew, known);
   run.warnings = session.Warnings();
   const std::vector<std::string> ids = session.Ids();
@@ -69,25 +78,30 @@ void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunR
   }
   const bool of_files = !options.cases.empty();
   ProgressBar bar(std::ssize(ids));
-  for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    StopIfAsked(options, run, ids.size());
-    const int64_t findings = session.FindingCount();
-    run.results.push_back(session.Run(i, bar.For(i, options.threads)));
-    if (run.results.back().FailsTheRun()) run.findings = session.Findings();
-    if (!of_files && session.FindingCount() == findings) continue;
-    bar.Clear();
-    Print(of_files ? CaseText(run.results.back()) : FindingText(run.results.back(), findings + 1));
-  }
+  const std::string error = ErrorOf([&] {
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      StopIfAsked(options, run, ids.size());
+      const int64_t findings = session.FindingCount();
+      const CaseResult& result = run.results.emplace_back(session.Run(i, bar.For(i, options.threads)));
+      if (!of_files && session.FindingCount() == findings) continue;
+      bar.Clear();
+      PrintOrHold(result, of_files ? CaseText(result) : FindingText(result, findings + 1), held);
+    }
+  });
   bar.Clear();
-  if (!of_files) Print(DigestText(run.results) + session.DiagnosisDigest());
-  Print(session.IdleParametersText());
+  // A run that was stopped makes no further calls.
+  run.findings = session.Findings();
+  if (!error.empty()) throw InputError(error);
+  run.findings = session.ConfirmedFindings();
+  held += (of_files ? "" : DigestText(run.results)) + session.IdleParametersText();
 }
 
-void Verify(const VerifyOptions& options, RunRecord& run) {
+// `held` receives the text that comes after the findings.
+void Verify(const VerifyOptions& options, RunRecord& run, std::string& held) {
   const std::string& path = options.known_failures;
   const KnownFailures known =
       path.empty() ? KnownFailures() : KnownFailures(ReadTextFile(path), path);
-  (options.live.kernel.empty() ? VerifyFiles : VerifyKernel)(options, known, run);
+  (options.live.kernel.empty() ? VerifyFiles : VerifyKernel)(options, known, run, held);
 }
 
 std::string SubjectOf(const VerifyOptions& options) {
@@ -99,7 +113,8 @@ std::string SubjectOf(const VerifyOptions& options) {
 // Prints the end of the run, however far it got.
 void VerifyAndSumUp(const VerifyOptions& options, RunRecord& run) {
   const std::vector<Requirement> required = ParseRequirements(options.require);
-  const std::string error = ErrorOf([&] { Verify(options, run); });
+  std::string held;
+  const std::string error = ErrorOf([&] { Verify(options, run, held); });
   run.coverage = CoverageOf(run.results, required);
   AddOriginOf(run.results, run.origin);
   if (run.origin.device.empty() && !options.live.kernel.empty() && run.coverage.judged > 0) {
@@ -109,7 +124,7 @@ void VerifyAndSumUp(const VerifyOptions& options, RunRecord& run) {
     run.warnings.push_back(Text("Shard {} has no case: use fewer shards.", options.shard));
   }
   for (const std::string& warning : run.warnings) PrintError("warning: " + OneLine(warning));
-  Print(FindingsText(run.findings));
+  Print(FindingsText(run.findings) + held);
   if (error.empty() || !run.results.empty())
     Print(CoverageText(run.coverage) + RunText(run.results));
   if (!error.empty()) throw InputError(error);
@@ -121,7 +136,8 @@ void VerifyAndSumUp(const VerifyOptions& options, RunRecord& run) {
 int RunVerify(const VerifyOptions& options, const RunOrigin& origin) {
   RunRecord run;
   if (options.list) {
-    Verify(options, run);
+    std::string held;
+    Verify(options, run, held);
     return 0;
   }
   run.origin = origin;

@@ -23,7 +23,7 @@
 #include "verify/report/standing.h"
 #include "verify/report/text_report.h"
 #include "verify/run/diagnosis.h"
-#include "verify/run/file_traits.h"
+#include "verify/run/file_findings.h"
 
 static_assert(PYBIND11_VERSION_MAJOR >= 3, "older releases are silently wrong with NumPy 2");
 
@@ -95,7 +95,7 @@ py::dict FieldsOf(const CaseResult& result, std::span<const RunFinding> findings
                   "differing"_a = result.differing, "compared"_a = result.compared,
                   "dequantization"_a = result.dequantization,
                   "diagnosis"_a = Decoded(result.diagnosis), "message"_a = Decoded(result.summary),
-                  "report"_a = Decoded(CaseText(result) + FindingsText(findings)),
+                  "report"_a = Decoded(FindingsText(findings) + CaseText(result)),
                   "html"_a = Decoded(HtmlFragment(result, findings)), "findings"_a = found,
                   "row_ratios"_a = TensorOfValues(kFp32, shape, result.row_ratios));
 }
@@ -184,19 +184,17 @@ void BindCases(py::module_& module) {
 
 py::dict Verify(const Case& source, const Chosen& chosen, const std::string& tier,
                 Threads threads) {
-  FileTraits traits;
+  FileFindings findings;
   std::optional<ErrorStudy> study;
   const CaseResult judged = Interruptibly([&] {
     const Profile profile = ProfileFor(source, chosen);
     CaseResult result = VerifyCase(source, profile, Parse<Tier>("tier", tier), On(threads));
-    if (const auto in_force = traits.Explain(source, profile, On(threads), result)) {
-      DiagnoseCase(source, *in_force, On(threads), result);
-    }
+    if (result.verdict == Verdict::kFail) findings.Study(source, profile, On(threads), "", result);
     if (result.verdict != Verdict::kError)
       study = OpNamed(source.OpName()).Study(source, result, profile);
     return result;
   });
-  py::dict fields = FieldsOf(judged, traits.Findings());
+  py::dict fields = FieldsOf(judged, findings.Findings());
   if (study) {
     fields["error"] = FieldsOf(study->measured, study->rows);
     fields["predicted_error"] = FieldsOf(study->predicted, study->rows);
@@ -357,12 +355,13 @@ void BindSessions(py::module_& module) {
       .def("warnings", [](const KernelSession& session) { return Decoded(session.Warnings()); })
       .def("run", [](KernelSession& session, size_t trial, Threads threads) {
         const CaseResult result = Interruptibly([&] { return session.Run(trial, On(threads)); });
-        std::vector<RunFinding> findings = session.Findings();
+        std::vector<RunFinding> findings;
+        if (result.verdict == Verdict::kFail) findings = session.Findings();
         std::erase_if(findings, [&](const RunFinding& one) {
           return std::ranges::count(one.cases, result.name) == 0;
         });
         return py::make_tuple(Name(StandingOf(result)), Decoded(result.summary),
-                              Decoded(CaseText(result) + FindingsText(findings)),
+                              Decoded(FindingsText(findings) + CaseText(result)),
                               Decoded(result.known_failure), Pairs(result.demands),
                               Pairs(result.declined_demands));
       });

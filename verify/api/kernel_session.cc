@@ -11,7 +11,7 @@
 #include "verify/run/emulated_kernel.h"
 #include "verify/run/fingerprint.h"
 #include "verify/run/selection.h"
-#include "verify/run/shrink.h"
+#include "verify/run/confirmation.h"
 #include "verify/run/variants.h"
 
 namespace lastbit {
@@ -20,18 +20,9 @@ namespace {
 // A kernel that only ever hangs would take hours to fail every trial.
 constexpr int kHopelessTimeOuts = 5;
 
-// A kernel that fails every trial must not fill the disk.
-constexpr int64_t kMostUnshrunkBytes = 256 << 20;
-
-int64_t BytesOf(const TrialRun& run) {
-  int64_t bytes = 0;
-  for (const CallOutcome& call : run.calls) {
-    for (const auto& [name, tensor] : call.completed.tensors) {
-      bytes += tensor.Size() * ElementSize(tensor.dtype);
-    }
-  }
-  return bytes;
-}
+// Shrinking may take this long and a third of what the trials took, and so may the calls that
+// confirm findings. A JIT may compile for a minute on a new shape.
+constexpr std::chrono::seconds kLeastFollowUpTime(8);
 
 std::vector<Case> CompletedCalls(const TrialRun& run) {
   std::vector<Case> calls;
@@ -54,7 +45,7 @@ KernelSession::KernelSession(VerifyOptions options, Saving saving, KnownFailures
   if (kernel == nullptr) kernel = OpenKernel(live.kernel, flags);
   traits_ = std::make_unique<LiveTraits>(std::move(kernel), options_.tier, files.empty());
   kernel_ = &traits_->Callee();
-  isolator_ = std::make_unique<Isolator>(*kernel_, Execution{options_.threads});
+  saver_ = std::make_unique<FailureSaver>(*kernel_, options_);
   for (const Abilities& variant : kernel_->Variants()) {
     const Profile& profile = profiles_.emplace_back(ProfileOfVariant(variant, flags));
     if (options_.tier == Tier::kExact && !profile.indexer) RequireRecipe(profile);
@@ -123,8 +114,40 @@ std::string KernelSession::IdleParametersText() const {
               Printable(Join(names, ", ")));
 }
 
-std::vector<RunFinding> KernelSession::Findings() const {
-  return traits_->Declared().Findings(profiles_[traits_variant_]);
+std::vector<RunFinding> KernelSession::FindingsOf(std::span<const FailureGroup> groups) const {
+  std::vector<RunFinding> findings;
+  for (const FailureGroup& group : groups) findings.push_back(log_.FindingOf(group));
+  std::ranges::move(traits_->Declared().Findings(profiles_[traits_variant_]), std::back_inserter(findings));
+  return findings;
+}
+
+std::vector<RunFinding> KernelSession::Findings() { return FindingsOf(log_.Groups()); }
+
+// From the group's smallest trial, of those that can be adjusted if there are any.
+void KernelSession::Confirm(FailureGroup& group, Clock::time_point deadline) {
+  LoggedCall& smallest = **std::ranges::min_element(group.calls, {}, [&](const LoggedCall* call) {
+    const bool is_explained = std::ranges::any_of(call->diagnosis.symptoms, &Symptom::Explains);
+    return std::pair(!trials_[call->trial].trial.adjust || !call->is_first, call->bytes / (is_explained ? 4 : 1));
+  });
+  const Trial& trial = trials_[smallest.trial].trial;
+  if (!trials_[smallest.trial].files.empty() || time_outs_ > 0) return;
+  const Profile profile = traits_->InForce(profiles_[trial.variant]);
+  if (trial.adjust && RecurrenceOf(group) <= Recurrence::kAlone)
+    ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.threads, deadline}, log_, group);
+  if (std::ranges::any_of(group.calls, [](const LoggedCall* call) { return call->saved.has_value(); })) return;
+  TrialRun run = RunTrial(*kernel_, trial, profile, options_.tier, {options_.threads});
+  if (run.result.verdict != Verdict::kFail) return;
+  const auto [smaller, recurrence] = saver_->Reduce(run, {}, profile, Clock::now() + kLeastFollowUpTime / 2);
+  smallest.recurrence = recurrence;
+  smallest.saved = saver_->Save(run, smaller, profile);
+}
+
+std::vector<RunFinding> KernelSession::ConfirmedFindings() {
+  if (made_.valid()) made_.wait();
+  std::vector<FailureGroup> groups = log_.Groups();
+  const Clock::time_point deadline = Clock::now() + kLeastFollowUpTime + trial_time_ / 3;
+  for (FailureGroup& group : groups) Confirm(group, deadline);
+  return FindingsOf(groups);
 }
 
 // Makers may share what they have made, so only one runs at a time.
@@ -152,43 +175,40 @@ Trial KernelSession::Take(size_t index) {
   return trial;
 }
 
-// Saves the smallest case that still fails, and returns its files.
-std::vector<std::string> KernelSession::ShrinkAndSave(TrialRun& run, const Profile& profile) {
-  const std::optional<TrialRun> shrunk = Shrink(*kernel_, run, profile, {options_.threads});
-  if (!shrunk || !isolator_->Recurs(*shrunk, profile)) {
-    return SaveTrial(run, options_.live.failures);
-  }
-  const Case& smallest = shrunk->calls.front().completed;
-  std::vector<std::string> sizes;
-  for (const Detail& detail : OpNamed(smallest.OpName()).Describe(smallest, profile)) {
-    if (sizes.size() < 2) sizes.push_back(Text("{}: {}", detail.label, detail.text));
-  }
-  run.result.details.push_back({"shrunk to", Join(sizes, "; ")});
-  return SaveTrial(*shrunk, options_.live.failures);
+LoggedCall* KernelSession::Log(const DeclaredRun& declared, size_t index) try {
+  const TrialRun& run = declared.run;
+  if (saving_ == Saving::kNothing || declared.is_explained) return nullptr;
+  const CallOutcome& call = run.calls[run.culprit];
+  LoggedCall& logged = log_.Add(call.completed, run.result, declared.profile);
+  logged.trial = index;
+  logged.is_first = run.culprit == 0;
+  logged.ran = call.status == CallOutcome::Status::kRan;
+  return &logged;
+} catch (const InputError&) {
+  return nullptr;  // A kernel may fail on a file that has no valid facts.
 }
 
-void KernelSession::FollowUp(DeclaredRun& declared, const SavedTrial& origin,
-                             const Execution& execution) {
+void KernelSession::FollowUp(DeclaredRun& declared, size_t index, const Execution& execution) {
   if (saving_ == Saving::kNothing) return;
-  auto& [run, profile, wants_diagnosis] = declared;
-  const bool shrinks = origin.files.empty() && IsShownInFull(findings_);
+  TrialRun& run = declared.run;
+  const bool is_of_suite = trials_[index].files.empty();
+  const bool shrinks = is_of_suite && IsShownInFull(findings_);
+  FailureSaver::Reduced reduced;
   if (shrinks) {
     if (made_.valid()) made_.wait();  // The isolator runs the makers of earlier trials.
-    isolator_->Isolate(run, earlier_, profile);
+    const Clock::time_point start = Clock::now();
+    reduced = saver_->Reduce(run, earlier_, declared.profile, start + kLeastFollowUpTime + trial_time_ / 3 - shrinking_time_);
+    shrinking_time_ += Clock::now() - start;
   }
-  if (wants_diagnosis) diagnostician_.Diagnose(run, profile, execution);
-  if (!shrinks) {
-    if (!origin.files.empty() || saving_ != Saving::kEvery) return;
-    if (unshrunk_bytes_ + BytesOf(run) > kMostUnshrunkBytes) return;
-    unshrunk_bytes_ += BytesOf(run);
-  }
-  try {
-    const std::vector<std::string> files =
-        shrinks ? ShrinkAndSave(run, profile) : SaveTrial(run, options_.live.failures);
-    run.result.rerun = RerunFiles(options_, files);
-    run.result.path = files.back();
-  } catch (const InputError& error) {
-    run.result.notes.push_back(Text("The case could not be saved: {}.", error.what()));
+  Diagnosis diagnosis;
+  if (declared.wants_diagnosis) diagnosis = diagnostician_.Diagnose(run, declared.profile, execution);
+  std::optional<SavedFailure> saved;
+  if (shrinks || (is_of_suite && saving_ == Saving::kEvery && saver_->MakeRoomFor(run)))
+    saved = saver_->Save(run, reduced.smaller, declared.profile);
+  if (LoggedCall* logged = Log(declared, index)) {
+    logged->diagnosis = std::move(diagnosis);
+    logged->recurrence = reduced.recurrence;
+    logged->saved = std::move(saved);
   }
 }
 
@@ -219,10 +239,12 @@ CaseResult KernelSession::Run(size_t index, const Execution& execution) {
   const SavedTrial& origin = trials_.at(index);
   const Profile& stated = profiles_[origin.trial.variant];
   const size_t traits = traits_->Declared().Traits().size();
+  const Clock::time_point start = Clock::now();
   DeclaredRun declared =
       known_.Lists(origin.trial.id, origin.files.empty() ? "" : origin.files.back())
           ? traits_->RunAsStated(Take(index), stated, execution)
           : traits_->Run(Take(index), stated, execution);
+  trial_time_ += Clock::now() - start;
   if (traits_->Declared().Traits().size() > traits) traits_variant_ = origin.trial.variant;
   TrialRun& run = declared.run;
   const Profile& profile = declared.profile;
@@ -239,8 +261,15 @@ CaseResult KernelSession::Run(size_t index, const Execution& execution) {
   if (!origin.files.empty()) result.path = origin.files.back();
   known_.Apply(result);
   findings_ += result.FailsTheRun() || result.verdict == Verdict::kError ? 1 : 0;
-  if (result.verdict == Verdict::kFail && !result.FailsAsKnown() && !other)
-    FollowUp(declared, origin, execution);
+  if (result.verdict == Verdict::kPass) {
+    Log(declared, index);
+  } else if (result.verdict == Verdict::kFail && !result.FailsAsKnown()) {
+    if (!other) {
+      FollowUp(declared, index, execution);
+    } else if (LoggedCall* logged = Log(declared, index)) {
+      logged->diagnosis.symptoms = {{"call/lse", Insight::kKind, "The kernel gives an LSE in some calls and none in others"}};
+    }
+  }
   earlier_.push_back(origin.trial);
 
   if (result.rerun.empty()) result.rerun = RerunOf(origin, other ? &trials_[*other] : nullptr);

@@ -7,8 +7,7 @@
 #include "verify/api/options.h"
 #include "verify/profile/profile.h"
 #include "verify/report/known_failures.h"
-#include "verify/run/diagnosis.h"
-#include "verify/run/isolate.h"
+#include "verify/api/failure_saver.h"
 #include "verify/run/live_traits.h"
 #include "verify/run/run_watch.h"
 #include "verify/run/saved_trial.h"
@@ -33,24 +32,31 @@ class KernelSession {
 
   // The errors and new failures so far.
   int64_t FindingCount() const { return findings_; }
-  std::string DiagnosisDigest() const { return diagnostician_.Digest(); }
+  
   // A line that names the parameters that have kept their defaults so far. Empty if there are none.
   std::string IdleParametersText() const;
   const std::vector<std::string>& Warnings() const { return warnings_; }
 
-  std::vector<RunFinding> Findings() const;
+  // From the trials so far. What is wrong comes before what a contract could allow.
+  std::vector<RunFinding> Findings();
+  // The same, after new calls have tested each finding's condition and made a small case for it.
+  std::vector<RunFinding> ConfirmedFindings();
   LiveTraits& Traits() { return *traits_; }
   const std::vector<Profile>& Profiles() const { return profiles_; }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   std::vector<SavedTrial> SuiteTrials() const;
   std::vector<SavedTrial> FileTrials(std::span<const std::string> files) const;
   void StartMaking(size_t index);
   Trial Take(size_t index);
   void ExcuseUnusableLibrary(size_t variant, TrialRun& run);
   std::string RerunOf(const SavedTrial& origin, const SavedTrial* with) const;
-  void FollowUp(DeclaredRun& declared, const SavedTrial& origin, const Execution& execution);
-  std::vector<std::string> ShrinkAndSave(TrialRun& run, const Profile& profile);
+  void FollowUp(DeclaredRun& declared, size_t index, const Execution& execution);
+  LoggedCall* Log(const DeclaredRun& declared, size_t index);
+  void Confirm(FailureGroup& group, Clock::time_point deadline);
+  std::vector<RunFinding> FindingsOf(std::span<const FailureGroup> groups) const;
 
   VerifyOptions options_;
   Saving saving_;
@@ -62,13 +68,15 @@ class KernelSession {
   std::vector<SavedTrial> trials_;  // Those of the suite have no files.
   std::vector<std::string> warnings_;
 
-  std::unique_ptr<Isolator> isolator_;
+  std::unique_ptr<FailureSaver> saver_;
+  FailureLog log_;
   Diagnostician diagnostician_;
   std::vector<Trial> earlier_;  // That the kernel has been given.
   LseWatch lse_watch_;
   std::map<size_t, bool> is_usable_;  // By variant, once that is known.
   int64_t findings_ = 0;
-  int64_t unshrunk_bytes_ = 0;
+  Clock::duration trial_time_ = {};
+  Clock::duration shrinking_time_ = {};
   int time_outs_ = 0;
   bool has_run_ = false;
 

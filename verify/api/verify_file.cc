@@ -15,9 +15,11 @@ CaseResult VerifyFile(const std::string& path, const FileSettings& settings,
     const Profile profile = ProfileFor(source, settings.profile);
     result = VerifyCase(source, profile, settings.tier, execution);
     RecordCall(source, profile, result);
-    const std::optional<Profile> in_force =
-        settings.traits ? settings.traits->Explain(source, profile, execution, result) : profile;
-    if (settings.diagnose && in_force) DiagnoseCase(source, *in_force, execution, result);
+    if (settings.findings != nullptr) {
+      settings.findings->Study(source, profile, execution, path, result);
+    } else if (settings.diagnose) {
+      DiagnoseCase(source, profile, execution, result);
+    }
     if (settings.fingerprint) {
       result.fingerprint =
           FingerprintOf({&source, 1}, result, profile, *settings.fingerprint, execution.threads);

@@ -3,7 +3,7 @@
 
 #include "support/parallel.h"
 #include "verify/profile/profile.h"
-#include "verify/run/file_traits.h"
+#include "verify/run/file_findings.h"
 #include "verify/run/fingerprint.h"
 
 namespace lastbit {
@@ -13,7 +13,7 @@ struct FileSettings {
   Tier tier = Tier::kTight;
   std::optional<Effort> fingerprint = {};
   bool diagnose = true;
-  FileTraits* traits = nullptr;  // If given, collects the conventions and shortcuts of failures.
+  FileFindings* findings = nullptr;  // If given, the case counts toward them.
 };
 
 // A bad file gives the verdict `error`, and does not throw.

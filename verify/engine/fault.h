@@ -54,7 +54,9 @@ struct Failure {
   Agreement broken = Agreement::kNone;
   std::vector<const Fault*> likely =
       {};                // Of its op's, those that explained most before; best first.
-  bool hurried = false;  // Only those need to be tried.
+  bool hurried = false;   // Only those need to be tried.
+  bool measured = false;  // A measurement explains it, so a loose fit could only mislead.
+  double effort = 1;      // As a share of the work that one search may take.
 };
 
 struct Suspect {
@@ -67,6 +69,7 @@ struct Findings {
   std::vector<std::string> observations;  // What the failing rows share, in whole sentences.
   std::vector<Suspect> suspects;          // Likeliest first, each fault once.
   bool exhaustive = true;                 // Every fault was tried.
+  bool replayed = true;  // The likely ones were.
 };
 
 // Makes a smaller case of inputs, or nothing if this way of shrinking does not apply.

@@ -28,6 +28,13 @@ FieldTable JoinFields(std::initializer_list<FieldTable> parts) {
   return fields;
 }
 
+void SetAxes(FieldTable& fields, const std::vector<std::string>& names,
+             const std::vector<FieldAxes>& axes) {
+  for (Field& field : fields) {
+    if (std::ranges::count(names, field.name) > 0) field.axes = axes;
+  }
+}
+
 FieldTable OriginFields() {
   FieldTable fields;
   for (const char* name : {"profile", "source", "device", "note", "format", "version"}) {

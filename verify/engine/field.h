@@ -43,6 +43,8 @@ enum class Passing {
 
 enum class FieldAxis {
   kTokens,
+  kRequests,
+  kParts,  // Of a merge.
   kHeads,
   kKvHeads,
   kPages,
@@ -80,6 +82,10 @@ FieldTable TensorFields(FieldRole role, const std::vector<std::string>& names);
 Field SettingField(std::string name, Attribute neutral, std::vector<std::string> synonyms = {},
                    Passing passing = Passing::kPlain);
 FieldTable JoinFields(std::initializer_list<FieldTable> parts);
+
+// Gives each of the named fields these shapes.
+void SetAxes(FieldTable& fields, const std::vector<std::string>& names,
+             const std::vector<FieldAxes>& axes);
 
 // The metadata that says where any case came from.
 FieldTable OriginFields();

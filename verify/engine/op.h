@@ -17,6 +17,7 @@ namespace lastbit {
 
 class CallingConvention;
 class Digest;
+class FailureModel;
 class FaultModel;
 class TraitModel;
 struct Profile;
@@ -92,6 +93,8 @@ class Op {
 
   // How a live kernel is called; null if the op can be verified from files only.
   virtual const CallingConvention* LiveConvention() const { return nullptr; }
+
+  virtual const FailureModel& Failures() const = 0;
 
   // Null if the catalogue has no faults for this op.
   virtual const FaultModel* Faults() const { return nullptr; }

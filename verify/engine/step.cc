@@ -5,6 +5,7 @@
 #include "verify/engine/field_digest.h"
 #include "verify/engine/input_changes.h"
 #include "verify/profile/profile.h"
+#include "verify/engine/step_failures.h"
 
 namespace lastbit {
 namespace {
@@ -90,7 +91,7 @@ class StepConvention final : public CallingConvention {
 
 class StepFaults final : public FaultModel {
  public:
-  explicit StepFaults(const Step& step) : step_(step) {
+  explicit StepFaults(const Step& step) : step_(step), failures_(step) {
     for (const StepFault& entry : step.faults) list_.push_back(entry.fault);
   }
 
@@ -126,15 +127,22 @@ class StepFaults final : public FaultModel {
                                 result, profile, execution);
   }
 
+  std::vector<Shrinker> Shrinkers(const Case& failed, const CaseResult& result,
+                                  const Profile& /*profile*/) const override {
+    return failures_.Shrinkers(failed, result);
+  }
+
  private:
   const Step& step_;
+  StepFailures failures_;
   std::vector<Fault> list_;
 };
 
 class OpOfStep final : public Op {
  public:
-  explicit OpOfStep(Step step) : step_(std::move(step)), convention_(step_), faults_(step_) {
+  explicit OpOfStep(Step step) : step_(std::move(step)), convention_(step_), faults_(step_), failures_(step_) {
     step_.fields = JoinFields({step_.fields, OriginFields()});
+    SetAxes(step_.fields, {"seq_lens", "block_table"}, {{FieldAxis::kRequests}});
   }
 
   const FieldTable& Fields() const override { return step_.fields; }
@@ -168,6 +176,7 @@ class OpOfStep final : public Op {
   }
   const CallingConvention* LiveConvention() const override { return &convention_; }
   const FaultModel* Faults() const override { return &faults_; }
+  const FailureModel& Failures() const override { return failures_; }
 
   std::vector<Trial> Suite(const Abilities& variant, const Profile& profile, SuiteSize size,
                            uint64_t seed) const override {
@@ -188,6 +197,9 @@ class OpOfStep final : public Op {
             made.metadata["op"] = step_.name;
             return std::vector{made};
           };
+          trial.adjust = [this, make = trial.make](const Adjustments& adjustments) {
+            return failures_.Adjusted(make().front(), adjustments);
+          };
         }
       }
     }
@@ -195,6 +207,7 @@ class OpOfStep final : public Op {
     Trial remembered = trials.front();
     remembered.id = step_.name + ".remembered";
     remembered.edition = 2;
+    remembered.adjust = {};
     remembered.make = [this, trials, variant, profile] {
       return WithEachInputChanged(FirstExpressible(trials, variant, profile), profile);
     };
@@ -248,6 +261,7 @@ class OpOfStep final : public Op {
   Step step_;
   StepConvention convention_;
   StepFaults faults_;
+  StepFailures failures_;
 };
 
 }  // namespace

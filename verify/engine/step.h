@@ -6,6 +6,7 @@
 #include "verify/engine/calling_convention.h"
 #include "verify/engine/fault.h"
 #include "verify/engine/op.h"
+#include "verify/engine/symptom.h"
 
 namespace lastbit {
 
@@ -71,6 +72,9 @@ struct Step {
   std::function<PagesRead(const Case&, const Profile&)> pages_read;
   // Of outputs that mean the same, the form that the emulator gives. Optional.
   std::function<Case(Case)> canonical;
+
+  // Symptoms that only this op can tell. Optional.
+  std::function<std::vector<Symptom>(const Case&, const CaseResult&, const Profile&)> measure;
 
   // Whether engines make such calls. A suite leaves out the valid ones that they do not. Optional.
   std::function<bool(const Case&)> is_usual;

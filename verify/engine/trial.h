@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "verify/engine/kernel.h"
+#include "verify/engine/call_facts.h"
 
 namespace lastbit {
 
@@ -31,6 +32,9 @@ struct Trial {
   std::string excuse = {};
   // Those of a later release run after all earlier ones, which thus keep their shards.
   int edition = 1;
+  // If set, makes the first call again with other values of its properties. Gives nothing for one
+  // that cannot be changed so, or that the kernel does not take.
+  std::function<std::optional<Case>(const Adjustments&)> adjust = {};
 };
 
 }  // namespace lastbit

@@ -25,12 +25,12 @@ constexpr std::string_view kStyle = R"(<style>
 .lastbit p{margin:6px 0;overflow-wrap:anywhere}
 .lastbit code,.lastbit pre,.lastbit dd,.lastbit .names{font:12.5px/1.5 ui-monospace,"DejaVu Sans Mono",monospace;color:inherit;background:none;white-space:pre-wrap;overflow-wrap:anywhere}
 .lastbit pre{background:#f1f3f6;border-radius:4px;padding:8px 10px;margin:8px 0;user-select:all}
-.lastbit pre:before{content:"Rerun:  ";color:#5a6472}
+.lastbit .rerun:before{content:"Rerun:  ";color:#5a6472}
 .lastbit .card{background:#fff;border:1px solid #d9dee5;border-radius:6px;padding:9px 14px;margin:6px 0}
 .lastbit summary{cursor:pointer;display:list-item;overflow-wrap:anywhere}
 .lastbit .badge{color:#fff;border-radius:4px;padding:2px 7px;font-size:.8em;font-weight:700;text-transform:uppercase;white-space:nowrap;vertical-align:1px}
 .lastbit .dim,.lastbit dt,.lastbit figcaption{color:#5a6472}
-.lastbit .cause{background:#fff6e5;border-left:3px solid #e8962e;padding:6px 10px}
+.lastbit .cause{background:#fff6e5;border-left:3px solid #e8962e;padding:6px 10px;margin:8px 0}
 .lastbit dl{display:grid;grid-template-columns:max-content 1fr;gap:0 14px;align-items:baseline;margin:10px 0}
 .lastbit dt,.lastbit dd{margin:0;padding:0;width:auto;float:none;font-weight:400}
 .lastbit .plots{display:flex;flex-wrap:wrap;gap:10px 24px;margin:10px 0 4px}
@@ -76,7 +76,7 @@ std::string Card(const CaseResult& result, Depth depth) {
   if (depth != Depth::kDescribed) {
     html += Plots(HeatMap(result) + LengthPlot({&result, 1}) + BudgetBars(result));
   }
-  if (!result.rerun.empty()) html += Text(R"(<pre>{}</pre>)", Markup(result.rerun));
+  if (!result.rerun.empty()) html += Text(R"(<pre class="rerun">{}</pre>)", Markup(result.rerun));
   return html + "</details>\n";
 }
 
@@ -120,18 +120,6 @@ std::string Section(Standing standing, const Cases& cases) {
   return html + NameList(Text("{} more", cases.size() - cards), std::span(cases).subspan(cards));
 }
 
-std::string Causes(const Cases& failures) {
-  constexpr size_t kMostNamed = 5;
-  std::vector<std::string> parts;
-  for (const auto& [fault, cases] : Grouped(failures, LikeliestCauseOf)) {
-    if (parts.size() < kMostNamed)
-      parts.push_back(Text("<b>{}</b> in {}", Shown(fault), cases.size()));
-  }
-  if (parts.empty() || failures.size() < 2) return "";
-  return Text(R"(<p class="cause">The likeliest cause is {} of {}.</p>)", Join(parts, ", "),
-              Count(std::ssize(failures), "failure"));
-}
-
 std::string Overview(const RunRecord& run) {
   std::string html = Text(R"(<h1>{} {}</h1><p class="dim">lastbit verify: <code>{}</code></p>)",
                           Badge(StandingOfVerdict(run.Outcome())), Markup(RunText(run.results)),
@@ -139,6 +127,7 @@ std::string Overview(const RunRecord& run) {
   if (!run.stopped.empty()) {
     html += Text(R"(<p class="cause"><b>The run stopped early:</b> {}</p>)", Shown(run.stopped));
   }
+  html += FindingsHtml(run.findings);
   if (!run.coverage.shortfall.empty()) {
     html += Text(R"(<p class="cause"><b>Too little is covered:</b> {}</p>)",
                  Shown(run.coverage.shortfall));
@@ -146,7 +135,7 @@ std::string Overview(const RunRecord& run) {
   html += Text(R"(<details class="card"><summary>Covered by {}</summary>{}</details>)",
                run.coverage.Share(), HtmlDetails(run.coverage.Lines()));
   for (const std::string& warning : run.warnings) html += Text("<p>{}</p>", Shown(warning));
-  html += FindingsHtml(run.findings) + Causes(CasesThatAre(Standing::kFail, run.results));
+  
   if (run.results.size() < 2) return html;
   return html + Text(R"(<div class="card">{}</div>)",
                      Plots(VerdictMap(run.results) + LengthPlot(run.results)));

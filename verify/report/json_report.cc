@@ -194,6 +194,10 @@ std::string JsonReport(const RunRecord& run) {
     Json& entry = report["findings"].emplace_back();
     entry["summary"] = finding.summary;
     entry["cases"] = finding.cases;
+    if (!finding.evidence.empty()) entry["evidence"] = finding.evidence;
+    if (!finding.fault.empty()) entry["fault"] = finding.fault;
+    if (!finding.path.empty()) entry["path"] = finding.path;
+    if (!finding.rerun.empty()) entry["rerun"] = finding.rerun;
     if (!finding.profile.empty()) entry["profile"] = finding.profile;
   }
   report["cases"] = Json::array();

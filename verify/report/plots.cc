@@ -57,6 +57,28 @@ std::string Framed(std::string_view title, std::string_view remark, double heigh
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Cases whose names begin with the same word.
+struct Family {
+  std::string name;
+  std::vector<std::string_view> colours;
+};
+
+std::string_view SquareColour(Standing standing);
+
+// In the order of the run.
+std::vector<Family> FamiliesOf(std::span<const CaseResult> results) {
+  constexpr size_t kMostFamilies = 80;
+  std::vector<Family> families;
+  for (const CaseResult& result : results) {
+    std::string name = result.name.substr(0, result.name.find_first_of("-.+"));
+    if (families.size() >= kMostFamilies && std::ranges::count(families, name, &Family::name) == 0) name = "others";
+    auto family = std::ranges::find(families, name, &Family::name);
+    if (family == families.end()) family = families.insert(family, {name, {}});
+    family->colours.push_back(SquareColour(StandingOf(result)));
+  }
+  return families;
+}
+
 // The place and size of a grid's first cell.
 struct Cell {
   double x;
@@ -298,19 +320,33 @@ std::string BudgetBars(const CaseResult& result) {
 
 std::string VerdictMap(std::span<const CaseResult> results) {
   if (results.size() < 2) return "";
-  const auto square = static_cast<int64_t>(std::sqrt(2.2 * static_cast<double>(results.size())));
-  const int64_t columns = std::max<int64_t>(square, 20);
-  std::vector<std::string_view> colours;
-  for (const CaseResult& result : results) colours.push_back(SquareColour(StandingOf(result)));
-  const double side = static_cast<double>(kWidth) / columns;
-  std::string key = "A square for each case, in order:";
+  std::string key = "A square for each case, by family:";
   for (const Standing standing : AllOf<Standing>()) {
     if (std::ranges::count(results, standing, StandingOf) == 0) continue;
     key += Text(R"( <span style="color:{}">&#9632;</span>&nbsp;{})", SquareColour(standing),
                 Name(standing));
   }
-  return Framed("Verdicts", key, kTop + DivideUp(std::ssize(results), columns) * side + 1,
-                Cells(colours, columns, {0, kTop, side, side}));
+  // Two columns of families, each with its name in front.
+  constexpr int kNameWidth = 74;
+  constexpr int kLine = 13;
+  const double side = results.size() > 1500 ? 4 : 9;
+  const auto columns = static_cast<int64_t>((kWidth / 2.0 - kNameWidth - 4) / side);
+  const std::vector<Family> families = FamiliesOf(results);
+  const auto height_of = [&](const Family& family) {
+    return std::max<double>(DivideUp(std::ssize(family.colours), columns) * side + 4, kLine);
+  };
+  double total = 0;
+  for (const Family& family : families) total += height_of(family);
+  std::string drawing;
+  std::array<double, 2> bottoms = {kTop, kTop};
+  for (const Family& family : families) {
+    const size_t half = bottoms[0] - kTop < total / 2 ? 0 : 1;
+    const double left = static_cast<double>(half) * kWidth / 2 + kNameWidth;
+    drawing += Label(left - 4, bottoms[half] + 8, "end", Markup(OneLine(Clipped(family.name, 12)))) +
+               Cells(family.colours, columns, {left, bottoms[half], side, side});
+    bottoms[half] += height_of(family);
+  }
+  return Framed("Verdicts", key, bottoms[0] + 1, drawing);
 }
 
 }  // namespace lastbit

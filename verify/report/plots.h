@@ -18,7 +18,7 @@ std::string LengthPlot(std::span<const CaseResult> results);
 // The terms of one element's allowance.
 std::string BudgetBars(const CaseResult& result);
 
-// One square for each case, in the order of the run.
+// One square for each case, beside the name of its family.
 std::string VerdictMap(std::span<const CaseResult> results);
 
 std::string_view ColourOf(Standing standing);

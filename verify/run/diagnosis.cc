@@ -1,19 +1,58 @@
 #include "verify/run/diagnosis.h"
 
 #include <algorithm>
+#include <cctype>
 
+#include "verify/engine/failure_model.h"
 #include "verify/ops/registry.h"
 
 namespace lastbit {
 namespace {
 
 constexpr size_t kMostSuspects = 5;
-constexpr int64_t kAlwaysSearched = 6;  // The first failures of a kernel.
-constexpr int64_t kMostFullSearches = 20;
 
-void Report(const Findings& findings, CaseResult& result) {
+// Of one kernel's failures.
+constexpr int kAlwaysMeasured = 24;
+constexpr int kMeasuredOfFamily = 2;
+constexpr int kMostMeasuredLarge = 4;
+constexpr int64_t kLargeBytes = 8 << 20;
+constexpr int kAlwaysSearched = 2;
+constexpr int kMostFullSearches = 6;
+constexpr double kEffortOfLaterSearch = 0.1;
+constexpr double kEffortInHurry = 0.01;
+
+// The first line of a message, as a symptom. Messages that differ only in their figures are one.
+Symptom SymptomOfMessage(std::string_view message, Insight insight) {
+  std::string text(message.substr(0, message.find('\n')));
+  if (text.ends_with('.')) text.pop_back();
+  if (text.empty()) text = "The call failed";
+  text.front() = static_cast<char>(std::toupper(static_cast<unsigned char>(text.front())));
+  std::string key = "call/" + text;
+  std::erase_if(key, [](unsigned char letter) { return std::isdigit(letter) != 0; });
+  return {key, insight, text};
+}
+
+std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& result, const Profile& profile) {
+  try {
+    const bool has_rows = !result.row_ratios.empty();
+    if (has_rows) return OpNamed(completed.OpName()).Failures().Measure(completed, result, profile);
+  } catch (const InputError&) {
+    return {};  // The verdict's own words stand in.
+  } catch (const std::bad_alloc&) {
+    return {};
+  }
+  return {};
+}
+
+void NoteSymptom(const std::vector<Symptom>& symptoms, CaseResult& result) {
+  const auto best = std::ranges::min_element(symptoms, {}, &Symptom::insight);
+  if (best != symptoms.end() && best->Family() != "call") result.notes.push_back(best->text + '.');
+}
+
+void Report(const Findings& findings, CaseResult& result, Diagnosis& diagnosis) {
   std::vector<std::string>& notes = result.notes;
   notes.insert(notes.end(), findings.observations.begin(), findings.observations.end());
+  diagnosis.searched = findings.exhaustive || !findings.suspects.empty() || findings.replayed;
   if (findings.suspects.empty()) {
     notes.emplace_back(
         findings.exhaustive
@@ -29,17 +68,17 @@ void Report(const Findings& findings, CaseResult& result) {
     if (result.diagnosis.size() == kMostSuspects) break;
     if (!result.diagnosis.empty()) others.push_back(suspect.planted.Spelling());
     result.diagnosis.push_back(suspect.planted.fault->name);
+    if (!suspect.tentative) diagnosis.fitting_faults.push_back(suspect.planted.fault->name);
   }
   if (!others.empty()) notes.push_back(Text("Also possible: {}.", Join(others, ", ")));
 }
 
 // Calls `investigate(model)` and reports what it finds.
 template <typename Investigate>
-void Explain(const Case& completed, CaseResult& result, const Investigate& investigate) {
-  if (result.verdict != Verdict::kFail) return;
+void SearchCatalogue(const Case& completed, CaseResult& result, Diagnosis& diagnosis, const Investigate& investigate) {
   try {
     if (const FaultModel* model = OpNamed(completed.OpName()).Faults())
-      Report(investigate(*model), result);
+      Report(investigate(*model), result, diagnosis);
   } catch (const InputError& error) {
     result.notes.push_back(Text("There is no diagnosis: {}.", error.what()));
   } catch (const std::bad_alloc&) {
@@ -49,33 +88,75 @@ void Explain(const Case& completed, CaseResult& result, const Investigate& inves
 
 }  // namespace
 
-void DiagnoseCase(const Case& completed, const Profile& profile, const Execution& execution,
-                  CaseResult& result) {
-  Explain(completed, result, [&](const FaultModel& model) {
-    return model.Diagnose({completed}, result, profile, {execution.threads});
-  });
+int64_t BytesOf(const Case& call) {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : call.tensors) bytes += tensor.Size() * ElementSize(tensor.dtype);
+  return bytes;
 }
 
-void Diagnostician::Diagnose(TrialRun& run, const Profile& profile, const Execution& execution) {
-  if (run.result.verdict != Verdict::kFail) return;
-  ++failures_;
+std::vector<Symptom> SymptomsOf(const TrialRun& failed, const Profile& profile) {
+  const CallOutcome& culprit = failed.calls[failed.culprit];
+  if (culprit.status != CallOutcome::Status::kRan) return {SymptomOfMessage(culprit.message, Insight::kKind)};
+  std::vector<Symptom> symptoms;
+  if (std::ranges::any_of(failed.result.row_ratios, [](float ratio) { return ratio > 1; }) || culprit.breaches.empty())
+    symptoms = MeasureFailedRows(culprit.completed, failed.result, profile);
+  for (const BreachReport& breach : culprit.breaches) symptoms.push_back(SymptomOfMessage(breach.sentence, Insight::kKind));
+  if (symptoms.empty()) symptoms.push_back(SymptomOfMessage(failed.result.summary, Insight::kBare));
+  return symptoms;
+}
+
+Diagnosis DiagnoseCase(const Case& completed, const Profile& profile, const Execution& execution,
+                       CaseResult& result) {
+  if (result.verdict != Verdict::kFail) return {};
+  Diagnosis diagnosis;
+  diagnosis.symptoms = MeasureFailedRows(completed, result, profile);
+  if (diagnosis.symptoms.empty()) diagnosis.symptoms = {SymptomOfMessage(result.summary, Insight::kBare)};
+  NoteSymptom(diagnosis.symptoms, result);
+  Failure failure{completed};
+  failure.measured = std::ranges::any_of(diagnosis.symptoms, &Symptom::Explains);
+  SearchCatalogue(completed, result, diagnosis, [&](const FaultModel& model) {
+    return model.Diagnose(failure, result, profile, {execution.threads});
+  });
+  return diagnosis;
+}
+
+// The first failures, and some of each later family, in which a second bug may show.
+bool Diagnostician::IsSampled(const TrialRun& run) {
+  const std::string& id = run.result.name;
   const CallOutcome& culprit = run.calls[run.culprit];
-  if (culprit.status != CallOutcome::Status::kRan) return;
+  if (culprit.status != CallOutcome::Status::kRan) return true;
+  int& of_family = measured_by_family_[id.substr(0, id.find('-'))];
+  if (measured_ >= kAlwaysMeasured && of_family >= kMeasuredOfFamily) return false;
+  if (BytesOf(culprit.completed) > kLargeBytes && (measured_ >= kAlwaysMeasured || measured_large_++ >= kMostMeasuredLarge)) return false;
+  ++measured_;
+  ++of_family;
+  return true;
+}
+
+Diagnosis Diagnostician::Diagnose(TrialRun& run, const Profile& profile, const Execution& execution) {
+  if (run.result.verdict != Verdict::kFail) return {};
+  Diagnosis diagnosis;
+  if (IsSampled(run)) diagnosis.symptoms = SymptomsOf(run, profile);
+  NoteSymptom(diagnosis.symptoms, run.result);
+  const CallOutcome& culprit = run.calls[run.culprit];
+  if (culprit.status != CallOutcome::Status::kRan) return diagnosis;
   std::vector<Case> earlier;
   for (size_t i = 0; i < run.culprit; ++i) {
     if (run.calls[i].status == CallOutcome::Status::kRan) earlier.push_back(run.calls[i].completed);
   }
   Failure failure{culprit.completed, earlier};
+  failure.measured = std::ranges::any_of(diagnosis.symptoms, &Symptom::Explains);
   if (run.disagreed) failure.broken = run.agreement;
   for (const BreachReport& breach : culprit.breaches) {
     // No catalogue fault makes a stray write.
     if (breach.kind != Breach::kStrayWrite) failure.breaches = {breach.kind};
   }
-  Explain(culprit.completed, run.result, [&](const FaultModel& model) {
+  SearchCatalogue(culprit.completed, run.result, diagnosis, [&](const FaultModel& model) {
     Findings findings = Investigate(model, failure, run.result, profile, {execution.threads});
     Remember(model, findings);
     return findings;
   });
+  return diagnosis;
 }
 
 Findings Diagnostician::Investigate(const FaultModel& model, Failure failure,
@@ -85,13 +166,15 @@ Findings Diagnostician::Investigate(const FaultModel& model, Failure failure,
     if (record.model == &model && failure.likely.size() < kMostSuspects)
       failure.likely.push_back(record.fault);
   }
-  if (full_searches_ >= kAlwaysSearched) {
+  int& searches = full_searches_[&model];
+  if (searches >= kAlwaysSearched) {
     failure.hurried = true;
+    failure.effort = kEffortInHurry;
     Findings findings = model.Diagnose(failure, result, profile, execution);
-    if (!findings.suspects.empty() || full_searches_ >= kMostFullSearches) return findings;
+    if (!findings.suspects.empty() || searches >= kMostFullSearches) return findings;
     failure.hurried = false;
   }
-  ++full_searches_;
+  failure.effort = searches++ == 0 ? 1 : kEffortOfLaterSearch;
   return model.Diagnose(failure, result, profile, execution);
 }
 
@@ -105,16 +188,6 @@ void Diagnostician::Remember(const FaultModel& model, const Findings& findings) 
   std::ranges::stable_sort(records_, std::greater(), [](const Record& record) {
     return std::pair(record.explained, record.first);
   });
-}
-
-std::string Diagnostician::Digest() const {
-  constexpr size_t kMostNamed = 3;
-  std::vector<std::string> parts;
-  for (const Record& record : records_) {
-    if (parts.size() == kMostNamed || 2 * record.explained <= records_.front().explained) break;
-    parts.push_back(Text("{} explains {}", record.fault->name, record.explained));
-  }
-  return parts.empty() ? "" : Text("Of {}, {}\n", Count(failures_, "failure"), Join(parts, "; "));
 }
 
 }  // namespace lastbit

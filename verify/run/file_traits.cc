@@ -39,9 +39,9 @@ class FileSearch final : public TraitSearch {
 
 }  // namespace
 
-std::optional<Profile> FileTraits::Explain(const Case& source, const Profile& profile,
+FileTraits::Explanation FileTraits::Explain(const Case& source, const Profile& profile,
                                            const Execution& execution, CaseResult& result) {
-  if (result.verdict != Verdict::kFail || result.tier == Tier::kExact) return profile;
+  if (result.verdict != Verdict::kFail || result.tier == Tier::kExact) return {profile};
   const std::string origin = one_kernel_ ? "" : source.String("source").value_or("");
   Declarations& declared =
       subjects_.try_emplace({origin, profile.name}, Subject{profile, {}}).first->second.declared;
@@ -63,7 +63,7 @@ std::optional<Profile> FileTraits::Explain(const Case& source, const Profile& pr
   if (!search.Contradiction().empty()) result.notes.push_back(search.Contradiction());
   if (found.complete) result.notes.push_back(found.Note());
   if (found.complete && !is_new) result.details.clear();
-  return found.WantsDiagnosis() ? std::optional(in_force) : std::nullopt;
+  return {in_force, found.complete, found.WantsDiagnosis()};
 }
 
 std::vector<RunFinding> FileTraits::Findings() const {

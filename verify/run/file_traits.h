@@ -14,10 +14,16 @@ class FileTraits {
   // Unless `one_kernel`, cases are of one kernel if they name the same source and profile.
   explicit FileTraits(bool one_kernel = false) : one_kernel_(one_kernel) {}
 
+  struct Explanation {
+    Profile in_force;           // With the traits that the kernel has shown.
+    bool is_complete = false;   // The case fails by nothing but traits.
+    bool wants_diagnosis = true;
+  };
+
   // If `result` is a failure, says in it what a key would explain, and leaves its details to
-  // whatever else is wrong. Returns the profile to diagnose it by, unless there is nothing to.
-  std::optional<Profile> Explain(const Case& source, const Profile& profile,
-                                 const Execution& execution, CaseResult& result);
+  // whatever else is wrong.
+  Explanation Explain(const Case& source, const Profile& profile, const Execution& execution,
+                      CaseResult& result);
 
   std::vector<RunFinding> Findings() const;
   std::vector<KernelTrait> Traits() const;

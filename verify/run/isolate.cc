@@ -41,6 +41,10 @@ bool Isolator::Recurs(const TrialRun& failed, const Profile& profile) {
   return Failed(Repeat(failed, {}, profile));
 }
 
+bool Isolator::RecursAlone(const TrialRun& failed, const Profile& profile) {
+  return Recurs({failed.result, {failed.calls[failed.culprit]}}, profile);
+}
+
 const Trial* Isolator::FindCause(const TrialRun& failed, std::span<const Trial> earlier,
                                  const Profile& profile) {
   const Clock::time_point deadline = Clock::now() + search_time_left_;
@@ -56,8 +60,8 @@ const Trial* Isolator::FindCause(const TrialRun& failed, std::span<const Trial> 
   return earlier.size() == 1 ? earlier.data() : nullptr;
 }
 
-void Isolator::Isolate(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile) {
-  if (Recurs(failed, profile)) return;
+bool Isolator::Isolate(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile) {
+  if (Recurs(failed, profile)) return true;
   const Trial* cause = FindCause(failed, earlier, profile);
   if (cause != nullptr) {
     kernel_.Restart();
@@ -68,12 +72,13 @@ void Isolator::Isolate(TrialRun& failed, std::span<const Trial> earlier, const P
           Text("The case passes by itself, and fails after '{}', whose calls now come first: the "
                "kernel keeps state from one call to the next.",
                cause->id));
-      return;
+      return true;
     }
   }
   failed.result.notes.emplace_back(
       "The failure did not come again in a fresh process, so the rerun command may pass. Suspect a "
       "race, uninitialised memory, or state that builds up over many calls.");
+  return false;
 }
 
 }  // namespace lastbit

@@ -16,9 +16,12 @@ class Isolator {
   // Whether the calls of `failed` fail again when the kernel starts afresh.
   bool Recurs(const TrialRun& failed, const Profile& profile);
 
+  // Whether the call that failed does so without those before it.
+  bool RecursAlone(const TrialRun& failed, const Profile& profile);
+
   // If `failed` does not recur, finds a trial among `earlier` after which it does, and puts that
-  // trial's calls in front of its own. A note says what was found.
-  void Isolate(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile);
+  // trial's calls in front of its own. A note says what was found. Returns whether it recurs now.
+  bool Isolate(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile);
 
  private:
   using Clock = std::chrono::steady_clock;

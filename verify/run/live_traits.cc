@@ -130,6 +130,7 @@ DeclaredRun LiveTraits::Run(const Trial& trial, const Profile& profile,
     const TraitExplanation found = search.Explain(CulpritOf(run), done.profile.contract);
     measured_in_vain_ += search.Measured() && found.traits.empty() ? 1 : 0;
     done.wants_diagnosis = found.WantsDiagnosis();
+    done.is_explained = found.complete;
     if (found.complete) {
       run.result.notes.push_back(found.Note());
     } else {

@@ -14,6 +14,7 @@ struct DeclaredRun {
   TrialRun run;
   Profile profile;  // That it was judged by.
   bool wants_diagnosis = true;
+  bool is_explained = false;  // It fails by nothing but traits.
 };
 
 class LiveTraits {
@@ -26,6 +27,9 @@ class LiveTraits {
   Kernel& Callee() { return kernel_; }
 
   DeclaredRun Run(const Trial& trial, const Profile& profile, const Execution& execution);
+
+  // `profile` with the traits that were found, under which the kernel is called from now on.
+  Profile InForce(const Profile& profile) { return Assume(profile); }
 
   // By `profile` alone, as befits a known failure.
   DeclaredRun RunAsStated(const Trial& trial, const Profile& profile, const Execution& execution);

@@ -16,6 +16,7 @@
 #include "verify/ops/attention/traits/attention_traits.h"
 #include "verify/ops/attention/traits/error_study.h"
 #include "verify/profile/profile.h"
+#include "verify/ops/attention/symptoms/attention_failures.h"
 
 namespace lastbit {
 namespace {
@@ -184,6 +185,7 @@ class Attention : public Op {
     return AttentionSuite(abilities, profile.contract, size, seed);
   }
 
+  const FailureModel& Failures() const override { return AttentionFailureModel(); }
   const FaultModel* Faults() const override { return &AttentionFaultModel(); }
   const TraitModel* Traits() const override { return &AttentionTraitModel(); }
 

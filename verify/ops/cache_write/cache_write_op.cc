@@ -38,6 +38,7 @@ Step CacheWriteStep() {
   Step step;
   step.name = "cache_write";
   step.fields = TensorFields(FieldRole::kOperand, {"kv"});
+  SetAxes(step.fields, {"kv"}, {{FieldAxis::kTokens, FieldAxis::kWidth}});
   step.essential = {{"kv"}};
   AddCacheNames(step);
   step.describe = Describe;

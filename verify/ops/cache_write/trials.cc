@@ -130,6 +130,7 @@ void AddCacheNames(Step& step) {
        {SettingField("scale_rule", "")},
        TensorFields(FieldRole::kOutput,
                     {"out_kv_cache", "out_ckv_cache", "out_kpe_cache", "out_kv_scale"})});
+  SetAxes(step.fields, {"slot_mapping", "cos", "sin"}, {{FieldAxis::kTokens}});
   step.essential.push_back({"slot_mapping"});
   step.essential.push_back({"kv_cache", "ckv_cache", "out_kv_cache", "out_ckv_cache"});
 }

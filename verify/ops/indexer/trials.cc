@@ -134,10 +134,15 @@ Case DimAssumed(Planting& at) {
 }  // namespace
 
 FieldTable IndexerInputFields() {
-  return JoinFields(
+  using enum FieldAxis;
+  FieldTable fields = JoinFields(
       {TensorFields(FieldRole::kOperand,
                     {"q", "weights", "k", "k_scale", "cu_seqlen_ks", "cu_seqlen_ke", "kv_cache"}),
        BorrowedFields({"block_table", "seq_lens", "qo_indptr"}), UnpassedFields({"kv_format"})});
+  SetAxes(fields, {"q"}, {{kTokens, kHeads, kWidth}});
+  SetAxes(fields, {"weights"}, {{kTokens, kHeads}});
+  SetAxes(fields, {"cu_seqlen_ks", "cu_seqlen_ke"}, {{kTokens}});
+  return fields;
 }
 
 std::vector<Family> IndexerFamilies() {

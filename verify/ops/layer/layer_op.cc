@@ -104,6 +104,7 @@ Step LayerStep() {
                             {SettingField("path", "absorbed", {}, Passing::kOptional)},
                             UnpassedFields({"page_ids", "page_count"}),
                             RefusedScoreRules()});
+  SetAxes(step.fields, {"w_uk", "w_uv"}, {{FieldAxis::kHeads}});
   step.essential = {{"q_nope"},  {"q_pe"}, {"w_uk"}, {"w_uv"}, {"kv_cache", "ckv_cache"},
                     {"sm_scale"}};
   step.describe = [](const Case& source, const Profile& profile) -> std::vector<Detail> {

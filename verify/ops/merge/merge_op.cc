@@ -8,6 +8,7 @@
 #include "verify/ops/merge/trials.h"
 #include "verify/ops/registry.h"
 #include "verify/profile/profile.h"
+#include "verify/ops/merge/merge_symptoms.h"
 
 namespace lastbit {
 namespace {
@@ -64,6 +65,11 @@ Step MergeStep() {
                   BorrowedFields({"lse_base"}),
                   {SettingField("lse_layout", "tokens-heads")},
                   BorrowedFields({"v_head_dim", "out", "lse"})});
+  using enum FieldAxis;
+  SetAxes(step.fields, {"part_out"}, {{kParts, kTokens, kHeads, kWidth}});
+  SetAxes(step.fields, {"part_lse"}, {{kParts, kTokens, kHeads}, {kParts, kHeads, kTokens}});
+  SetAxes(step.fields, {"prefix_out", "suffix_out"}, {{kTokens, kHeads, kWidth}});
+  SetAxes(step.fields, {"prefix_lse", "suffix_lse"}, {{kTokens, kHeads}, {kHeads, kTokens}});
   step.essential = {{"part_out", "prefix_out"}, {"part_lse", "prefix_lse"}};
   step.describe = [](const Case& source, const Profile& profile) -> std::vector<Detail> {
     const MergeProblem problem = ResolveMerge(source, profile.contract.conventions.lse_base);
@@ -78,6 +84,7 @@ Step MergeStep() {
     return WithMerged(source, problem, MergeStates(problem, empty_lse));
   };
   JudgeAndExpectWith(JudgeMerge, step);
+  step.measure = MergeSymptoms;
   step.families = MergeFamilies();
   step.faults = MergeFaults();
   step.traits = &MergeTraitModel();

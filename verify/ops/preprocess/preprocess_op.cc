@@ -143,6 +143,7 @@ Step PreprocessStep() {
                   TensorFields(FieldRole::kOption, {"q_beta", "down_bias", "down_input_offset",
                                                     "up_bias", "up_input_offset"}),
                   TensorFields(FieldRole::kOutput, {"out_q_nope", "out_q_pe"})});
+  SetAxes(step.fields, {"hidden"}, {{FieldAxis::kTokens, FieldAxis::kWidth}});
   step.essential = {{"hidden"}, {"down_weight"}, {"up_weight"}, {"w_uk"}};
   AddCacheNames(step);
   step.describe = [](const Case& source, const Profile&) -> std::vector<Detail> {

@@ -74,6 +74,9 @@ Step ProjectionStep() {
   step.fields = JoinFields({TensorFields(FieldRole::kOperand, {"x", "weight"}),
                             TensorFields(FieldRole::kRefused, {"bias"}),
                             TensorFields(FieldRole::kOutput, {"out"})});
+  using enum FieldAxis;
+  SetAxes(step.fields, {"x"}, {{kTokens, kHeads, kWidth}});
+  SetAxes(step.fields, {"weight"}, {{kHeads}});
   step.essential = {{"x"}, {"weight"}};
   step.describe = [](const Case& source, const Profile&) -> std::vector<Detail> {
     const ProjectionProblem problem = ResolveProjection(source);

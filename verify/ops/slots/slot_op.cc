@@ -79,6 +79,9 @@ Step SlotStep() {
                             {SettingField("page_size", int64_t{0}, {"block_size"}),
                              SettingField("page_stride", int64_t{0}, {"block_stride"})},
                             TensorFields(FieldRole::kOutput, {"slots"})});
+  using enum FieldAxis;
+  SetAxes(step.fields, {"topk_indices"}, {{kTokens, kWidth}});
+  SetAxes(step.fields, {"request_ids"}, {{kTokens}});
   step.essential = {{"topk_indices"}, {"block_table"}, {"page_size"}};
   step.dtypes = {"bf16"};
   step.describe = [](const Case& source, const Profile&) -> std::vector<Detail> {

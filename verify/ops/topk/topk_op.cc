@@ -10,6 +10,7 @@
 #include "verify/ops/registry.h"
 #include "verify/ops/topk/trials.h"
 #include "verify/profile/profile.h"
+#include "verify/ops/topk/topk_symptoms.h"
 
 namespace lastbit {
 namespace {
@@ -134,6 +135,7 @@ CaseResult JudgeTopk(const Case& source, const Profile& profile, Tier tier,
   });
   CaseResult result = judge.Result("lists");
   ReportBlindRows(sights, result);
+  for (const KeySpan& span : problem.spans) result.token_lengths.push_back(span.Length());
   return result;
 }
 
@@ -170,6 +172,7 @@ Step TopkStep() {
                    SettingField("topk_origin", "span"),
                    {"max_context_len", FieldRole::kRecord, FieldKind::kInteger, Passing::kNever}},
                   TensorFields(FieldRole::kOutput, {"topk_indices"})});
+  SetAxes(step.fields, {"logits"}, {{FieldAxis::kTokens, FieldAxis::kWidth}});
   step.essential = {{"logits", "q"}, {"cu_seqlen_ke", "seq_lens"}, {"top_k", "topk_indices"}};
   step.dtypes = {"e4m3fn"};
   step.describe = [](const Case& source, const Profile&) -> std::vector<Detail> {
@@ -181,6 +184,7 @@ Step TopkStep() {
   step.judge = JudgeTopk;
   step.emulate = Emulate;
   step.canonical = Sorted;
+  step.measure = TopkSymptoms;
   step.is_usual = HasForwardSpans;
   step.families = TopkFamilies();
   step.faults = TopkFaults();

@@ -1,6 +1,6 @@
 #include "verify/ops/attention/faults/attention_faults.h"
 
-#include "verify/ops/attention/faults/common_traits.h"
+#include "verify/ops/attention/faults/failing_rows.h"
 #include "verify/ops/attention/faults/faulty_replay.h"
 #include "verify/ops/attention/faults/shrinkers.h"
 #include "verify/ops/attention/faults/suspects.h"
@@ -104,7 +104,9 @@ class Model : public FaultModel {
   Findings Diagnose(const Failure& failure, const CaseResult& result, const Profile& profile,
                     const Execution& execution) const override {
     CallContext context(failure.completed, failure.earlier, profile);
-    Findings findings{CommonTraits(context, result.row_ratios), {}};
+    Findings findings;
+    if (std::string rows = FailingRowsText(context, result.row_ratios); !rows.empty())
+      findings.observations.push_back(std::move(rows));
     FindSuspects(context, failure, result.row_ratios, profile.contract, execution.threads,
                  findings);
     return findings;

@@ -113,6 +113,8 @@ bool Fit::Explains(const Tally& tally) const {
   return tally.unexplained <= failing_rows_ / kRowsPerMiss;
 }
 
+bool Fit::IsMuchNearer() const { return out_.log_gain + lse_.log_gain >= failing_rows_; }
+
 bool Fit::IsContradicted() const { return out_.contradicted + lse_.contradicted > 0; }
 
 std::optional<double> Fit::Score() const {

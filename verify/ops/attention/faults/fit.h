@@ -41,6 +41,9 @@ class Fit {
   // Complete, and on numbers that another fault would be unlikely to give.
   bool IsConvincing() const { return IsComplete() && has_numbers_ && !IsWithinNoise(); }
 
+  // The outputs of the failing rows are matched to rounding noise, and not by chance.
+  bool IsClose() const { return out_.unexplained + out_.loose == 0 && (exact_ || gross_ || IsMuchNearer()); }
+
   bool IsContradicted() const;
 
   // Follows "Replaying it".
@@ -60,6 +63,7 @@ class Fit {
   };
 
   bool Explains(const Tally& tally) const;
+  bool IsMuchNearer() const;
 
   Tally out_;
   Tally lse_;

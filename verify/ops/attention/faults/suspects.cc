@@ -12,8 +12,13 @@
 namespace lastbit {
 namespace {
 
-// Work is counted in keys replayed for one tile of rows, which take about a microsecond each.
-constexpr int64_t kAllowance = 4'000'000;
+// Work is counted in keys replayed for one tile of rows, which take about a microsecond each in 16
+// bits, and several in fp8.
+constexpr int64_t kAllowance = 2'000'000;
+constexpr int64_t kCostOfFp8 = 4;
+// A long row could try only a few faults with all of that.
+constexpr int64_t kAllowanceOfLongRows = 600'000;
+constexpr int64_t kLongRow = 32'768;
 constexpr int64_t kAllowanceOnceExplained = 400'000;
 constexpr int64_t kKeysOfSample = 16'384;  // For the failing tiles, and again for the passing.
 constexpr size_t kFailingTiles = 8;
@@ -106,7 +111,7 @@ class Search {
  public:
   Search(CallContext& context, const Failure& failure, std::span<const float> row_ratios,
          const Contract& contract, int threads)
-      : context_(context), threads_(threads), faults_(failure.likely) {
+      : context_(context), threads_(threads), measured_(failure.measured), faults_(failure.likely) {
     for (const Fault& fault : AttentionFaultModel().List()) {
       if (!failure.hurried && std::ranges::count(faults_, &fault) == 0) faults_.push_back(&fault);
     }
@@ -124,7 +129,9 @@ class Search {
         sample_.emplace_back(context, stored, contract, tile, row_ratios);
     }
     correct_.resize(sample_.size());
-    memo_.keys_left = kAllowance;
+    const int64_t allowance = sample_.front().tile.length > kLongRow ? kAllowanceOfLongRows : kAllowance;
+    const int64_t cost = context.problem.query_format.Bits() == 8 ? kCostOfFp8 : 1;
+    memo_.keys_left = std::llround(failure.effort * static_cast<double>(allowance) / static_cast<double>(cost));
   }
 
   // With the context's own recipe, or with another structure for the faults that it matters to.
@@ -158,7 +165,7 @@ class Search {
     for (const PlantedFault& planted : variants) {
       const std::optional<Fit> fit = FitOf(planted);
       const std::optional<double> score = fit ? fit->Score() : std::nullopt;
-      if (!fit || !score) continue;
+      if (!fit || !score || (measured_ && !fit->IsClose())) continue;
       // Of the many structures, one will match an error the size of the noise by chance.
       if (structure != nullptr && fit->IsWithinNoise()) continue;
       const double for_structure =
@@ -198,6 +205,7 @@ class Search {
 
   CallContext& context_;
   int threads_;
+  bool measured_;
   std::vector<const Fault*> faults_;  // To be tried, likeliest first.
   std::vector<ObservedTile> sample_;  // The failing tiles come first.
   std::vector<std::optional<AttentionOutputs>> correct_;
@@ -227,9 +235,12 @@ void AddBySymptom(const CallContext& context, const Failure& failure,
 
 void FindSuspects(CallContext& context, const Failure& failure, std::span<const float> row_ratios,
                   const Contract& contract, int threads, Findings& findings) {
-  if (std::ranges::any_of(row_ratios, [](float ratio) { return ratio > 1; })) {
+  if (failure.hurried && failure.likely.empty()) {
+    findings.exhaustive = findings.replayed = false;
+  } else if (std::ranges::any_of(row_ratios, [](float ratio) { return ratio > 1; })) {
     Search search(context, failure, row_ratios, contract, threads);
     search.TryAll();
+    findings.replayed = !search.WasCutShort();
     for (const Structure& structure : Structures(context)) {
       if (!search.IsExplained() && !search.WasCutShort()) search.TryAll(&structure);
     }

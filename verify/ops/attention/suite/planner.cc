@@ -69,7 +69,8 @@ Planner::Planner(const Abilities& abilities, const Contract& contract, SuiteSize
       contract_(contract),
       size_(size),
       seed_(seed),
-      types_(TypesOf(abilities)) {
+      types_(TypesOf(abilities)),
+      limits_(std::make_shared<ScenarioLimits>(ScenarioLimits{abilities, types_, TakesSeveralQueries()})) {
   if (!Latent() && !abilities.head_dims.empty() && abilities.head_dims.front() < kNarrowestKey) {
     Refuse("the suite needs heads of at least {} values, but --head-dims or the profile names {}",
            kNarrowestKey, abilities.head_dims.front());
@@ -231,6 +232,10 @@ Trial& Planner::Add(const std::string& id, std::vector<Scenario> calls, CallMode
     trial.skipped_because = Obstacle(call);
     if (!trial.skipped_because.empty()) return trial;
   }
+  trial.adjust = [first = calls.front(), limits = limits_](const Adjustments& adjustments) {
+    const std::optional<Scenario> adjusted = Adjusted(first, adjustments, *limits);
+    return adjusted ? std::optional(BuildCase(*adjusted)) : std::nullopt;
+  };
   trial.make = [id = trial.id, calls = std::move(calls)] {
     std::vector<Case> cases;
     for (const Scenario& call : calls) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "verify/engine/trial.h"
-#include "verify/ops/attention/suite/scenario.h"
+#include "verify/ops/attention/suite/adjust.h"
 #include "verify/profile/contract.h"
 
 namespace lastbit::suite {
@@ -66,6 +66,7 @@ class Planner {
   SuiteSize size_;
   uint64_t seed_;
   std::vector<Types> types_;
+  std::shared_ptr<const ScenarioLimits> limits_;  // For the trials, which outlive the planner.
   std::vector<Trial> trials_;
 };
 

@@ -115,7 +115,9 @@ void AddPlacement(const Scenario& scenario, Case& target) {
   if (scenario.interleaved_layers) placement.cache = {3 * cache[1], 1};
   if (scenario.page_boundary > 0 && !scenario.expanded) {
     // The first page stays at 0, where an offset that wraps lands; the rest straddle the boundary.
-    const int64_t first = std::max<int64_t>(scenario.page_boundary - cache[0] / 3, 0);
+    const int64_t wanted = scenario.last_page_id > 0 ? scenario.last_page_id + 1 - cache[0]
+                                                     : scenario.page_boundary - cache[0] / 3;
+    const int64_t first = std::max<int64_t>(wanted, 0);
     for (int64_t page = 0; page < cache[0]; ++page) {
       placement.page_ids.push_back(page == 0 ? 0 : first + page);
     }

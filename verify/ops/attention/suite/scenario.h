@@ -139,7 +139,8 @@ struct Scenario {
   QueryLayout query_layout = QueryLayout::kPacked;
   CacheLayout cache_layout = CacheLayout::kPacked;
   bool interleaved_layers = false;
-  int64_t page_boundary = 0;  // If not 0, the pages' true ids lie on both sides of this one.
+  int64_t page_boundary = 0;  // If not 0, the pages' true ids lie on both sides of this one,
+  int64_t last_page_id = 0;  // unless this says where they end.
 
   int64_t Tokens(size_t request) const {
     return tokens.empty() ? 1 : tokens[request % tokens.size()];

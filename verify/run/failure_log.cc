@@ -1,0 +1,198 @@
+#include "verify/run/failure_log.h"
+
+#include "verify/engine/failure_model.h"
+#include "verify/ops/registry.h"
+#include "verify/run/symptom_vote.h"
+
+namespace lastbit {
+namespace {
+
+constexpr size_t kMostGroupsOfOp = 3;
+// Another cause is a second bug if it explains this many calls, and a quarter as many as the first.
+constexpr size_t kFewestOfSecondBug = 3;
+
+using LoggedCalls = std::vector<LoggedCall*>;
+
+std::optional<SymptomVote> VoteOf(const LoggedCalls& calls) {
+  std::vector<const std::vector<Symptom>*> symptoms;
+  for (const LoggedCall* call : calls) symptoms.push_back(&call->diagnosis.symptoms);
+  return Vote(symptoms);
+}
+
+bool HasFamilyOf(const LoggedCall& call, const Symptom& symptom) {
+  return std::ranges::count(call.diagnosis.symptoms, symptom.Family(), &Symptom::Family) > 0;
+}
+
+// Moves those for which `test` holds out of `calls`.
+template <typename Test>
+LoggedCalls TakeIf(LoggedCalls& calls, const Test& test) {
+  LoggedCalls taken;
+  std::ranges::copy_if(calls, std::back_inserter(taken), test);
+  std::erase_if(calls, test);
+  return taken;
+}
+
+// The fault whose replay fits most of the calls for which the catalogue was searched.
+std::string FaultOf(const FailureGroup& group) {
+  size_t searched = 0;
+  std::map<std::string, std::pair<size_t, size_t>> fits;  // In all, and in first place.
+  for (const LoggedCall* call : group.calls) {
+    const std::vector<std::string>& faults = call->diagnosis.fitting_faults;
+    searched += call->diagnosis.searched ? 1 : 0;
+    for (const std::string& fault : faults) {
+      ++fits[fault].first;
+      fits[fault].second += fault == faults.front() ? 1 : 0;
+    }
+  }
+  const auto best = std::ranges::max_element(fits, {}, [](const auto& entry) { return entry.second; });
+  return best != fits.end() && 2 * best->second.first > searched ? best->first : "";
+}
+
+std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>& vote) {
+  std::string what = vote ? vote->symptom.text : "The results are wrong";
+  const Recurrence recurrence = RecurrenceOf(group);
+  if (recurrence <= Recurrence::kAlone) return what;
+  what.front() = static_cast<char>(std::tolower(static_cast<unsigned char>(what.front())));
+  return (recurrence == Recurrence::kNever
+              ? "The failure does not come again in a fresh process, as with a race or uninitialised memory: "
+              : "The kernel keeps state from one call to the next, so a call that is right alone is wrong after another: ") +
+         what;
+}
+
+}  // namespace
+
+LoggedCall& FailureLog::Add(const Case& call, const CaseResult& result, const Profile& profile) {
+  const bool failed = result.verdict == Verdict::kFail;
+  CallFacts facts = OpNamed(call.OpName()).Failures().FactsOf(call, result, profile);
+  return calls_.emplace_back(LoggedCall{.name = result.name,
+                                        .op = call.OpName(),
+                                        .failed = failed,
+                                        .bytes = BytesOf(call),
+                                        .observed = properties_.Observe(std::move(facts), failed)});
+}
+
+Condition FailureLog::ConditionOf(const FailureGroup& group, Proposing proposing) const {
+  ConditionEvidence evidence;
+  for (const LoggedCall* call : group.calls) {
+    if (call->observed.failed.any()) evidence.failing.push_back(&call->observed);
+  }
+  for (const LoggedCall& call : calls_) {
+    if (call.op == group.calls.front()->op) evidence.all.push_back(&call.observed);
+  }
+  return LearnCondition(properties_, evidence, group.trusts, proposing);
+}
+
+// One bug shows in many ways: as NaN where unused memory holds NaN, and as a wrong number where it
+// does not. So failures stay together unless there is evidence of a second.
+FailureGroup FailureLog::TakeGroup(LoggedCalls& failures) const {
+  const size_t finished = std::ranges::count_if(failures, &LoggedCall::ran);
+  const bool ran = 2 * finished >= failures.size();
+  LoggedCalls calls = TakeIf(failures, [&](const LoggedCall* call) { return call->ran == ran; });
+  const std::optional<SymptomVote> vote = VoteOf(calls);
+  if (!vote) return {calls};
+  const auto is_alike = [&](const LoggedCall* call) { return HasFamilyOf(*call, vote->symptom); };
+
+  // Those that lack an option which the mistake needs.
+  FailureGroup alike;
+  std::ranges::copy_if(calls, std::back_inserter(alike.calls), is_alike);
+  const Condition options = ConditionOf(alike, Proposing::kOptions);
+  std::ranges::copy(TakeIf(calls, [&](const LoggedCall* call) { return !Meets(call->observed, options); }),
+                    std::back_inserter(failures));
+
+  // Those that another mistake explains.
+  LoggedCalls others = calls;
+  std::erase_if(others, is_alike);
+  const std::optional<SymptomVote> rival = VoteOf(others);
+  if (rival && rival->symptom.insight == Insight::kCause && rival->calls >= kFewestOfSecondBug &&
+      4 * rival->calls >= alike.calls.size()) {
+    const auto is_rivals = [&](const LoggedCall* call) { return !is_alike(call) && HasFamilyOf(*call, rival->symptom); };
+    std::ranges::copy(TakeIf(calls, is_rivals), std::back_inserter(failures));
+  }
+  return {calls};
+}
+
+std::vector<FailureGroup> FailureLog::Groups() {
+  std::map<std::string, LoggedCalls> by_op;
+  for (LoggedCall& call : calls_) {
+    if (call.failed && !call.is_probe) by_op[call.op].push_back(&call);
+  }
+  std::vector<FailureGroup> groups;
+  for (auto& [op, failures] : by_op) {
+    for (size_t count = 1; !failures.empty(); ++count)
+      groups.push_back(count < kMostGroupsOfOp ? TakeGroup(failures) : FailureGroup{std::exchange(failures, {})});
+  }
+  for (FailureGroup& group : groups) std::ranges::stable_sort(group.calls, {}, &LoggedCall::trial);
+  std::ranges::stable_sort(groups, std::greater(), [](const FailureGroup& group) { return group.calls.size(); });
+  return groups;
+}
+
+void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition, RunFinding& finding) const {
+  int64_t meeting = 0;
+  for (const LoggedCall& call : calls_) {
+    const bool is_other_bug = call.failed && std::ranges::count(group.calls, &call) == 0;
+    if (call.op == group.calls.front()->op && !call.is_probe && !is_other_bug) meeting += Meets(call.observed, condition) ? 1 : 0;
+  }
+  if (meeting > 1) {
+    finding.evidence.push_back(
+        condition.empty() ? Text("{} of {} cases fail so, and no simple condition tells them from the rest.", finding.cases.size(), meeting)
+                          : Text("Of the {} cases that meet the condition, {} fail.", meeting, finding.cases.size()));
+    if (meeting == std::ssize(finding.cases) && condition.empty()) finding.evidence.back() = "Every case that was judged fails so.";
+  }
+  const auto is_confirmed = [&](const Criterion& criterion) {
+    const auto trust = group.trusts.find(criterion.Identity());
+    return trust != group.trusts.end() && trust->second == Trust::kConfirmed;
+  };
+  Condition confirmed;
+  std::ranges::copy_if(condition, std::back_inserter(confirmed), is_confirmed);
+  if (confirmed.empty()) return;
+  finding.evidence.push_back(Text("{} confirmed that it fails only when {}.", Count(group.probes, "new call"),
+                                  ConditionText(properties_, confirmed)));
+}
+
+RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
+  RunFinding finding;
+  const LoggedCall* smallest = nullptr;
+  size_t measured = 0;
+  for (const LoggedCall* call : group.calls) {
+    if (!call->is_probe) finding.cases.push_back(call->name);
+    if (call->saved && (smallest == nullptr || call->saved->bytes < smallest->saved->bytes)) smallest = call;
+    measured += call->diagnosis.symptoms.empty() ? 0 : 1;
+  }
+  const std::optional<SymptomVote> vote = VoteOf(group.calls);
+  const Condition condition = RecurrenceOf(group) <= Recurrence::kAlone ? ConditionOf(group, Proposing::kSure) : Condition();
+  finding.summary = WhatText(group, vote);
+  if (!condition.empty()) {
+    finding.summary += Text("; {} only when {}", group.probes > 0 ? "it fails" : "this is seen", ConditionText(properties_, condition));
+  }
+  finding.summary += '.';
+  if (vote && measured > 1) {
+    finding.evidence.push_back(Text("That {} {} of the {} failed calls that were measured.",
+                                    vote->symptom.Explains() ? "gives the kernel's results, to within rounding, in" : "holds for",
+                                    vote->calls, measured));
+    if (!group.calls.front()->ran || vote->symptom.Family() == "call") finding.evidence.pop_back();
+  }
+  AddCounts(group, condition, finding);
+  finding.fault = FaultOf(group);
+  if (smallest != nullptr) {
+    finding.smallest = smallest->saved->sizes;
+    finding.path = smallest->saved->path;
+    finding.rerun = smallest->saved->rerun;
+  }
+  return finding;
+}
+
+Recurrence RecurrenceOf(const FailureGroup& group) {
+  std::map<Recurrence, int> counts = {{Recurrence::kNotTried, 0}};
+  for (const LoggedCall* call : group.calls) counts[call->recurrence] += call->recurrence == Recurrence::kNotTried ? 0 : 1;
+  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })->first;
+}
+
+std::string SizesText(const Case& call, const Profile& profile) {
+  std::vector<std::string> sizes;
+  for (const Detail& detail : OpNamed(call.OpName()).Describe(call, profile)) {
+    if (sizes.size() < 2) sizes.push_back(Text("{}: {}", detail.label, detail.text));
+  }
+  return Join(sizes, "; ");
+}
+
+}  // namespace lastbit

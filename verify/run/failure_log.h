@@ -1,0 +1,73 @@
+// The calls of one kernel, from which its failures are put together as findings: one for each bug,
+// however many cases show it.
+#pragma once
+
+#include <deque>
+
+#include "verify/engine/run_finding.h"
+#include "verify/run/condition.h"
+#include "verify/run/diagnosis.h"
+
+namespace lastbit {
+
+// Whether a failed call fails again when the kernel starts afresh.
+enum class Recurrence { kNotTried, kAlone, kAfterOtherCalls, kNever };
+
+// A file that shows a failure.
+struct SavedFailure {
+  std::string sizes;  // In words.
+  std::string path;
+  std::string rerun;
+  int64_t bytes = 0;
+};
+
+struct LoggedCall {
+  std::string name;
+  std::string op;
+  size_t trial = 0;
+  bool is_probe = false;  // It was made to test a condition, and is no case of the run.
+  bool is_first = true;  // Of its trial.
+  bool failed = false;
+  bool ran = true;  // To its end.
+  int64_t bytes = 0;
+  ObservedCall observed;
+  Diagnosis diagnosis = {};
+  Recurrence recurrence = Recurrence::kNotTried;
+  std::optional<SavedFailure> saved = {};
+};
+
+// Failures that seem to have one cause.
+struct FailureGroup {
+  std::vector<LoggedCall*> calls;
+  Trusts trusts = {};
+  int probes = 0;  // Calls that were made to test its condition.
+};
+
+class FailureLog {
+ public:
+  // For a call that passed or failed. The reference stays valid.
+  LoggedCall& Add(const Case& call, const CaseResult& result, const Profile& profile);
+
+  // The largest first.
+  std::vector<FailureGroup> Groups();
+
+  Condition ConditionOf(const FailureGroup& group, Proposing proposing) const;
+  const Properties& KnownProperties() const { return properties_; }
+
+  RunFinding FindingOf(const FailureGroup& group) const;
+
+ private:
+  FailureGroup TakeGroup(std::vector<LoggedCall*>& failures) const;
+  void AddCounts(const FailureGroup& group, const Condition& condition, RunFinding& finding) const;
+
+  Properties properties_;
+  std::deque<LoggedCall> calls_;
+};
+
+// That of most of the group's calls for which it was tried.
+Recurrence RecurrenceOf(const FailureGroup& group);
+
+// The first sizes that the call's op gives, in words.
+std::string SizesText(const Case& call, const Profile& profile);
+
+}  // namespace lastbit
