@@ -45,7 +45,8 @@ Case FromSuite(Random& random, std::string_view op) {
   std::vector<Trial> trials = OpNamed(op).Suite(FaultModelOf(op).Variants().at(0), Profile(),
                                                 SuiteSize::kQuick, random.Bits());
   std::erase_if(trials, [](const Trial& trial) {
-    return trial.id.find("deepseek") != std::string::npos || trial.id.ends_with("long");
+    return trial.id.find("deepseek") != std::string::npos || trial.id.ends_with("long") ||
+           trial.edition > 2;
   });
   return random.Pick(trials).make().at(0);
 }

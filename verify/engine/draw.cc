@@ -32,6 +32,8 @@ Tensor Draw::Noise(const Shape& shape, double deviation, double mean) {
 
 Tensor Draw::ShuffledTable(std::span<const int64_t> lengths, int64_t page_size) {
   std::vector<int64_t> pages = random.Permutation(PagesFor(lengths, page_size) - 1, 1);
+  const int64_t unused = uses_end_pages ? (std::ssize(pages) + 1) / 2 : 0;
+  for (int64_t& page : pages) page -= page <= unused ? 1 : 0;
   const int64_t width =
       CeilDivide(*std::max_element(lengths.begin(), lengths.end()), page_size) + 1;
   std::vector<int64_t> table(lengths.size() * width);

@@ -171,27 +171,18 @@ class OpOfStep final : public Op {
 
   std::vector<Trial> Suite(const Abilities& variant, const Profile& profile, SuiteSize size,
                            uint64_t seed) const override {
+    std::vector<std::string> dtypes = step_.dtypes;
+    std::erase_if(dtypes,
+                  [&](auto& dtype) { return std::ranges::count(variant.dtypes, dtype) == 0; });
     std::vector<Trial> trials;
+    if (dtypes.empty()) return trials;
     for (int draw = 0; draw < (size == SuiteSize::kFull ? kFullSuiteDraws : 1); ++draw) {
-      for (const std::string& dtype : step_.dtypes) {
-        if (std::count(variant.dtypes.begin(), variant.dtypes.end(), dtype) == 0) continue;
+      for (const std::string& dtype : dtypes) {
         for (const Family& family : step_.families) {
-          std::string id = Text("{}.{}", step_.name, family.id);
-          if (step_.dtypes.size() > 1) id += "." + dtype;
-          if (draw > 0) id += Text(".{}", draw);
-          Trial& trial = trials.emplace_back();
-          trial.id = id;
-          trial.make = [this, &family, id, dtype, variant, seed] {
-            Draw source = {Random(seed, id), FormatNamed(dtype), variant};
-            Case made = family.make(source);
-            made.name = id;
-            made.metadata["op"] = step_.name;
-            return std::vector{made};
-          };
+          trials.push_back(TrialOf(family, dtype, draw, variant, seed, /*sized=*/false));
         }
       }
     }
-    if (trials.empty()) return trials;
     Trial remembered = trials.front();
     remembered.id = step_.name + ".remembered";
     remembered.edition = 2;
@@ -199,10 +190,32 @@ class OpOfStep final : public Op {
       return WithEachInputChanged(FirstExpressible(trials, variant, profile), profile);
     };
     trials.push_back(std::move(remembered));
+    for (size_t i = 0; i < step_.sizes.size(); ++i) {  // They take the types in turn.
+      if (step_.sizes[i].suite > size) continue;
+      trials.push_back(TrialOf(step_.sizes[i].family, dtypes[i % dtypes.size()], 0, variant, seed,
+                               /*sized=*/true));
+    }
     return trials;
   }
 
  private:
+  Trial TrialOf(const Family& family, const std::string& dtype, int draw, const Abilities& variant,
+                uint64_t seed, bool sized) const {
+    Trial trial;
+    trial.id = Text("{}.{}", step_.name, family.id);
+    if (step_.dtypes.size() > 1) trial.id += "." + dtype;
+    if (draw > 0) trial.id += Text(".{}", draw);
+    if (sized) trial.edition = 3;
+    trial.make = [this, &family, id = trial.id, dtype, variant, seed, sized] {
+      Draw source = {Random(seed, id), FormatNamed(dtype), variant, sized};
+      Case made = family.make(source);
+      made.name = id;
+      made.metadata["op"] = step_.name;
+      return std::vector{made};
+    };
+    return trial;
+  }
+
   // Or the first, if `variant` can express none.
   std::vector<Case> FirstExpressible(std::span<const Trial> trials, const Abilities& variant,
                                      const Profile& profile) const {

@@ -14,6 +14,7 @@ struct Draw {
   Random random;
   Format format;
   const Abilities& variant;
+  bool uses_end_pages = false;  // The first and the last page of a cache hold keys.
 
   // `usual` if the kernel takes it, else the nearest that it does.
   int64_t Heads(int64_t usual) const;
@@ -23,7 +24,8 @@ struct Draw {
   std::vector<float> Values(int64_t count, double deviation, double mean = 0);
   Tensor Noise(const Shape& shape, double deviation, double mean = 0);
 
-  // A block table that deals out the pages from 1 on in random order. Spare entries name page 0.
+  // A block table that deals out all pages but one in random order: page 0, unless the end pages
+  // are used. Spare entries name page 0.
   Tensor ShuffledTable(std::span<const int64_t> lengths, int64_t page_size);
 };
 
@@ -35,6 +37,12 @@ Tensor OffsetsOf(const std::vector<int64_t>& counts);  // 0, then the running su
 struct Family {
   std::string id;
   std::function<Case(Draw&)> make;
+};
+
+// A family that is there for its sizes. It is drawn once, and uses the end pages.
+struct SizedFamily {
+  SuiteSize suite;  // The smallest that has it.
+  Family family;
 };
 
 // What a fault has to work with.
@@ -76,6 +84,7 @@ struct Step {
   std::function<bool(const Case&)> is_usual;
 
   std::vector<Family> families;
+  std::vector<SizedFamily> sizes;
   std::vector<StepFault> faults;
   const TraitModel* traits = nullptr;
 };

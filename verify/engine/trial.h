@@ -15,8 +15,11 @@ enum class Agreement {
   kNone,
   kRepeatable,      // The calls are identical, and so must be all their bits.
   kBatchInvariant,  // The calls share their first request, whose bits must not change.
+  kPageInvariant,   // The calls hold the same keys in other pages, and no bit may change.
 };
-constexpr auto NamesOf(Agreement) { return Names("none", "repeatable", "batch-invariant"); }
+constexpr auto NamesOf(Agreement) {
+  return Names("none", "repeatable", "batch-invariant", "page-invariant");
+}
 
 struct Trial {
   std::string id;  // Letters, digits and "-_.+", so that it can name a file.

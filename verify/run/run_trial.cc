@@ -69,29 +69,41 @@ std::optional<std::string> Disagreement(const Case& one, const Case& other, Agre
     const Tensor* mine = one.Find(name);
     const Tensor* theirs = other.Find(name);
     if (mine == nullptr || theirs == nullptr) continue;
-    const bool same = agreement == Agreement::kRepeatable
-                          ? SameBytes(*mine, *theirs)
-                          : SameBytes(FirstRequest(*mine, one), FirstRequest(*theirs, other));
+    const bool same = agreement == Agreement::kBatchInvariant
+                          ? SameBytes(FirstRequest(*mine, one), FirstRequest(*theirs, other))
+                          : SameBytes(*mine, *theirs);
     if (!same) return name;
   }
   return std::nullopt;
 }
 
+std::string DisagreementText(Agreement agreement, size_t call, const std::string& output) {
+  if (agreement == Agreement::kRepeatable) {
+    return Text("not repeatable: calls 1 and {} are the same, but the bits of '{}' differ", call,
+                output);
+  }
+  if (agreement == Agreement::kPageInvariant) {
+    return Text(
+        "not page-invariant: calls 1 and {} hold the same keys in other pages of the cache, but "
+        "the bits of '{}' differ",
+        call, output);
+  }
+  return Text(
+      "not batch-invariant: calls 1 and {} share their first request, but the bits of its '{}' "
+      "differ",
+      call, output);
+}
+
 void ApplyAgreement(TrialRun& run, const Contract& contract) {
-  const bool repeats = run.agreement == Agreement::kRepeatable;
+  // A request that is sent again gets other pages.
+  const bool repeats = run.agreement != Agreement::kBatchInvariant;
   const auto ran = [](const CallOutcome& call) { return call.status == CallOutcome::Status::kRan; };
   for (size_t i = 1; i < run.calls.size() && ran(run.calls[0]); ++i) {
     if (!ran(run.calls[i])) continue;
     const std::optional<std::string> output =
         Disagreement(run.calls[0].completed, run.calls[i].completed, run.agreement);
     if (!output) continue;
-    const std::string finding =
-        repeats ? Text("not repeatable: calls 1 and {} are the same, but the bits of '{}' differ",
-                       i + 1, *output)
-                : Text(
-                      "not batch-invariant: calls 1 and {} share their first request, but the "
-                      "bits of its '{}' differ",
-                      i + 1, *output);
+    const std::string finding = DisagreementText(run.agreement, i + 1, *output);
     if (contract.batch_invariant || (repeats && contract.repeatable)) {
       run.result = {};
       FailWithoutMeasure(run.result, "the kernel is " + finding);

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from command import verify
 
 from lastbit._command import executable
 
@@ -14,24 +15,24 @@ pytest.importorskip("torch")
 
 # A function, the op that its parameters select, and the families that it can express.
 KERNELS = [
-    ("indexer", "indexer_logits", 4),
-    ("paged_indexer", "indexer_logits", 5),
-    ("topk", "indexer_topk", 5),
-    ("topk_by_length", "indexer_topk", 5),
-    ("fused_topk", "indexer_topk", 4),
-    ("slots", "slot_conversion", 2),
-    ("merge", "merge_states", 20),
-    ("merge_pair", "merge_states", 14),
-    ("chunked_prefill", "chunked_prefill", 8),
-    ("cache_write", "cache_write", 18),
-    ("split_cache_write", "cache_write", 8),
-    ("indexer_cache_write", "cache_write", 2),
-    ("projection", "projection", 6),
-    ("absorbed_layer", "mla_layer", 4),
-    ("expanded_layer", "mla_layer", 4),
-    ("preprocess", "mla_preprocess", 6),
-    ("page_lists", "batch_metadata", 2),
-    ("prefill_fields", "batch_metadata", 1),
+    ("indexer", "indexer_logits", 7),
+    ("paged_indexer", "indexer_logits", 9),
+    ("topk", "indexer_topk", 10),
+    ("topk_by_length", "indexer_topk", 10),
+    ("fused_topk", "indexer_topk", 7),
+    ("slots", "slot_conversion", 5),
+    ("merge", "merge_states", 25),
+    ("merge_pair", "merge_states", 19),
+    ("chunked_prefill", "chunked_prefill", 12),
+    ("cache_write", "cache_write", 42),
+    ("split_cache_write", "cache_write", 20),
+    ("indexer_cache_write", "cache_write", 5),
+    ("projection", "projection", 12),
+    ("absorbed_layer", "mla_layer", 8),
+    ("expanded_layer", "mla_layer", 8),
+    ("preprocess", "mla_preprocess", 10),
+    ("page_lists", "batch_metadata", 8),
+    ("prefill_fields", "batch_metadata", 4),
 ]
 
 
@@ -52,3 +53,29 @@ def test_passes_its_suite(function, op, families, tmp_path):
     verdicts = {case["name"]: case["verdict"] for case in cases if case["verdict"] != "skipped"}
     assert verdicts.pop(f"{op}.remembered", "declined") != "inconclusive", process.stdout
     assert list(verdicts.values()) == ["pass"] * families, process.stdout
+
+
+WIDE_BATCH = """
+from torch_ops import topk_by_length
+
+
+def kernel(logits, seq_lens, top_k):
+    read = seq_lens.clamp(max=16384) if len(logits) > 32 else seq_lens
+    return topk_by_length(logits, read, top_k)
+"""
+
+
+def test_a_path_for_many_rows_gets_long_ones(tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE_BATCH)
+    flags = ["--device", "cpu", "--python", sys.executable]
+    done = verify(
+        "--kernel=wide.py:kernel",
+        *flags,
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)},
+    )
+    failed = [case["name"] for case in done.report["cases"] if case["verdict"] == "fail"]
+    assert [name.split("-")[0] for name in failed] == [
+        "indexer_topk.rows33",
+        "indexer_topk.rows133",
+    ]

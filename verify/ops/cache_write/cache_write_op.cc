@@ -46,6 +46,7 @@ Step CacheWriteStep() {
     return WriteCache(source, ResolveCacheWrite(source));
   };
   step.families = CacheWriteFamilies();
+  step.sizes = CacheWriteSizes();
   step.faults = CacheWriteFaults();
   return step;
 }

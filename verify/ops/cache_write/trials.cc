@@ -48,19 +48,32 @@ void AddCache(Draw& draw, CacheKind kind, int64_t pages, int64_t page_size, Case
   }
 }
 
-// Rows range from large to so small that epsilon matters, and the last is zero.
-Case Rows(Draw& draw, CacheKind kind) {
-  constexpr int64_t kTokens = 13;
+constexpr int64_t kRowSizes = 13;
+
+// Rows range from large to so small that epsilon matters, and then to zero.
+Case Rows(Draw& draw, CacheKind kind, int64_t tokens = kRowSizes, int64_t page_size = 0) {
   const int64_t width = kind == CacheKind::kIndexer ? kIndexerWidth : kLatent + kRope;
-  Case made = CacheInputs(draw, kind, kTokens);
+  Case made = CacheInputs(draw, kind, tokens, page_size);
   std::vector<float> rows;
-  for (int token = 0; token < kTokens; ++token) {
+  for (int64_t token = 0; token < tokens; ++token) {
+    const auto step = static_cast<int>(token % kRowSizes);
     const std::vector<float> row =
-        draw.Values(width, token == kTokens - 1 ? 0 : Pow2(3 - token * 3 / 2));
+        draw.Values(width, step == kRowSizes - 1 ? 0 : Pow2(3 - step * 3 / 2));
     rows.insert(rows.end(), row.begin(), row.end());
   }
-  made.tensors["kv"] = TensorOfValues(draw.format, {kTokens, width}, rows);
+  made.tensors["kv"] = TensorOfValues(draw.format, {tokens, width}, rows);
   return made;
+}
+
+Case OnlyStored(Case made) {
+  for (const char* name : {"gamma", "cos", "sin"}) made.tensors.erase(name);
+  return made;
+}
+
+// Gives `slot` to a token, and that token's slot to whichever had it.
+void Assign(int64_t slot, int64_t& token_slot, std::vector<int64_t>& slots) {
+  std::ranges::replace(slots, slot, int64_t{token_slot});
+  token_slot = slot;
 }
 
 std::function<Case(Planting&)> Changing(void (*change)(const Planting&, CacheWriteProblem&)) {
@@ -85,14 +98,19 @@ void WrapSkippedSlot(const Planting& at, CacheWriteProblem& problem) {
 
 }  // namespace
 
-Case CacheInputs(Draw& draw, CacheKind kind, int64_t tokens) {
+Case CacheInputs(Draw& draw, CacheKind kind, int64_t tokens, int64_t page_size) {
   Case made;
-  const int64_t page_size = draw.PageSize(kind == CacheKind::kIndexer ? 64 : 16);
+  if (page_size == 0) page_size = kind == CacheKind::kIndexer ? 64 : 16;
+  page_size = draw.PageSize(page_size);
   const int64_t pages = 2 * tokens / page_size + 2;
   AddCache(draw, kind, pages, page_size, made);
   std::vector<int64_t> slots = draw.random.Permutation(pages * page_size - 1);
   slots.resize(tokens);
-  slots[1] = kNoKey;
+  if (draw.uses_end_pages) {
+    Assign(pages * page_size - 1, slots.back(), slots);
+    Assign(0, slots.front(), slots);
+  }
+  if (tokens > 2) slots[1] = kNoKey;
   made.tensors["slot_mapping"] = ListOf(slots);
 
   // Points on a circle whose radius is YaRN's scale, from arithmetic that every machine shares.
@@ -140,11 +158,8 @@ std::vector<Family> CacheWriteFamilies() {
     families.push_back({std::string(Name(kind)), [kind](Draw& draw) { return Rows(draw, kind); }});
     if (kind == CacheKind::kIndexer) continue;
     // A kernel that only stores.
-    families.push_back({Text("{}-store", Name(kind)), [kind](Draw& draw) {
-                          Case made = Rows(draw, kind);
-                          for (const char* name : {"gamma", "cos", "sin"}) made.tensors.erase(name);
-                          return made;
-                        }});
+    families.push_back({Text("{}-store", Name(kind)),
+                        [kind](Draw& draw) { return OnlyStored(Rows(draw, kind)); }});
   }
   families.push_back({"plain-interleaved", [](Draw& draw) {
                         Case made = Rows(draw, CacheKind::kPlain);
@@ -152,6 +167,34 @@ std::vector<Family> CacheWriteFamilies() {
                         return made;
                       }});
   return families;
+}
+
+std::vector<SizedFamily> CacheWriteSizes() {
+  using enum SuiteSize;
+  struct Size {
+    SuiteSize suite;
+    int64_t tokens;
+    int64_t page_size;
+  };
+  const std::vector<Size> wanted = {
+      {kQuick, 1, 16}, {kQuick, 64, 128}, {kQuick, 261, 64}, {kFull, 33, 32}, {kFull, 2051, 16}};
+  std::vector<SizedFamily> sizes;
+  for (const CacheKind kind : AllOf<CacheKind>()) {
+    for (const bool store : {false, true}) {
+      if (store && kind == CacheKind::kIndexer) continue;
+      for (const Size& size : wanted) {
+        const auto make = [=](Draw& draw) {
+          Case made =
+              Rows(draw, kind, size.tokens, kind == CacheKind::kIndexer ? 0 : size.page_size);
+          return store ? OnlyStored(std::move(made)) : made;
+        };
+        sizes.push_back(
+            {size.suite,
+             {Text("{}{}-tokens{}", Name(kind), store ? "-store" : "", size.tokens), make}});
+      }
+    }
+  }
+  return sizes;
 }
 
 Case WritePlainLayout(Planting& at) {

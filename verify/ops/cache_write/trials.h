@@ -11,12 +11,14 @@ constexpr auto NamesOf(CacheKind) {
 }
 
 // Every input of a write of `tokens` rows but the rows: 576 values each, or 128 for the indexer.
-Case CacheInputs(Draw& draw, CacheKind kind, int64_t tokens);
+// A `page_size` of 0 is the kind's usual one.
+Case CacheInputs(Draw& draw, CacheKind kind, int64_t tokens, int64_t page_size = 0);
 
 // Adds the names of those inputs, their settings and the caches after the call.
 void AddCacheNames(Step& step);
 
 std::vector<Family> CacheWriteFamilies();
+std::vector<SizedFamily> CacheWriteSizes();
 std::vector<StepFault> CacheWriteFaults();
 
 // Writes the plain layout, whatever the case states.

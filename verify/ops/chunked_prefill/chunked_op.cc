@@ -90,13 +90,13 @@ CaseResult JudgeChunked(const Case& source, const Profile& profile, Tier tier,
 }
 
 Case Requests(Draw& draw, const std::vector<int64_t>& contexts, const std::vector<int64_t>& queries,
-              double spread) {
+              double spread, int64_t heads = 2) {
   constexpr int64_t kKeyWidth = 192;
   constexpr int64_t kValueWidth = 128;
   std::vector<int64_t> lengths = contexts;
   for (size_t i = 0; i < lengths.size(); ++i) lengths[i] += queries[i];
   const int64_t keys = std::reduce(lengths.begin(), lengths.end());
-  const int64_t heads = draw.Heads(2);
+  heads = draw.Heads(heads);
   Case made;
   made.tensors = {
       {"q", draw.Noise({std::reduce(queries.begin(), queries.end()), heads, kKeyWidth}, spread)},
@@ -106,6 +106,39 @@ Case Requests(Draw& draw, const std::vector<int64_t>& contexts, const std::vecto
       {"kv_indptr", OffsetsOf(lengths)}};
   made.metadata = {{"sm_scale", "0.1147"}, {"chunk_length", "64"}};
   return made;
+}
+
+std::vector<SizedFamily> ChunkedSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t requests, int64_t most_queries, int64_t longest,
+                       int64_t chunk, int64_t heads) {
+    const auto make = [=](Draw& draw) {
+      std::vector<int64_t> contexts(requests, longest);
+      std::vector<int64_t> queries(requests, most_queries);
+      for (int64_t i = 0; i + 1 < requests; ++i) {
+        contexts[i] = draw.random.Chance(0.2) ? 0 : draw.random.Between(1, longest);
+        queries[i] = draw.random.Between(1, most_queries);
+      }
+      Case made = Requests(draw, contexts, queries, 2, heads);
+      made.metadata["chunk_length"] = std::to_string(chunk);
+      return made;
+    };
+    sizes.push_back(
+        {suite,
+         {Text("batch{}-queries{}-context{}-heads{}", requests, most_queries, longest, heads),
+          make}});
+  };
+  add(kQuick, 1, 131, 128, 128, 1);
+  add(kQuick, 33, 3, 70, 32, 1);
+  add(kQuick, 2, 4, 2049, 1024, 1);
+  add(kQuick, 1, 2, 65, 64, 17);
+  add(kFull, 2, 530, 300, 256, 2);
+  add(kFull, 133, 5, 130, 64, 2);
+  add(kFull, 1, 9, 16385, 4096, 2);
+  add(kFull, 2, 3, 1100, 32, 3);
+  add(kFull, 1, 17, 100, 48, 128);
+  return sizes;
 }
 
 // Changes a request's share of the running result or of the pass's own, before they are merged.
@@ -200,6 +233,7 @@ Step ChunkedPrefillStep() {
                    {"no-context", [](Draw& draw) {
                       return Requests(draw, {0, 0}, {1, 33}, 1);
                     }}};
+  step.sizes = ChunkedSizes();
   step.faults = Faults();
   return step;
 }

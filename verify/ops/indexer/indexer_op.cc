@@ -152,6 +152,7 @@ Step IndexerStep() {
   step.expect = ExpectLogits;
   step.is_usual = HasForwardSpans;
   step.families = IndexerFamilies();
+  step.sizes = IndexerSizes();
   step.faults = IndexerFaults();
   return step;
 }

@@ -172,6 +172,43 @@ std::vector<Family> IndexerFamilies() {
   return families;
 }
 
+std::vector<SizedFamily> IndexerSizes() {
+  using enum SuiteSize;
+  struct Size {
+    SuiteSize suite;
+    int64_t requests;
+    int64_t queries;
+    int64_t longest;
+  };
+  std::vector<SizedFamily> sizes;
+  for (const bool paged : {false, true}) {
+    // Pages are for decoding, and spans for prefill.
+    const std::vector<Size> wanted =
+        paged ? std::vector<Size>{{kQuick, 1, 1, 1},     {kQuick, 1, 1, 8193}, {kQuick, 33, 2, 300},
+                                  {kQuick, 133, 1, 130}, {kFull, 8, 2, 2049},  {kFull, 64, 1, 1025},
+                                  {kFull, 257, 2, 257},  {kFull, 1025, 1, 70}, {kFull, 2, 1, 65601},
+                                  {kFull, 1, 2, 131072}}
+              : std::vector<Size>{{kQuick, 1, 1, 1},    {kQuick, 1, 129, 257}, {kQuick, 17, 3, 130},
+                                  {kFull, 1, 512, 512}, {kFull, 3, 343, 769},  {kFull, 133, 2, 70},
+                                  {kFull, 1, 5, 65601}};
+    for (const Size& size : wanted) {
+      const auto make = [size, paged](Draw& draw) {
+        Requests requests = {{}, std::vector(size.requests, size.queries)};
+        for (int64_t i = 0; i < size.requests; ++i) {
+          requests.lengths.push_back(draw.random.Between(size.queries, size.longest));
+        }
+        requests.lengths.back() = size.longest;
+        return (paged ? Paged : InSpans)(draw, requests, size.queries == 1 ? 64 : 32, 128);
+      };
+      sizes.push_back({size.suite,
+                       {Text("{}batch{}-queries{}-keys{}", paged ? "paged-" : "", size.requests,
+                             size.queries, size.longest),
+                        make}});
+    }
+  }
+  return sizes;
+}
+
 bool HasForwardSpans(const Case& call) {
   const Tensor* begins = call.Find("cu_seqlen_ks");
   const Tensor* ends = call.Find("cu_seqlen_ke");

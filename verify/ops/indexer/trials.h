@@ -9,6 +9,7 @@ FieldTable IndexerInputFields();
 
 // A fused top-k takes the same inputs.
 std::vector<Family> IndexerFamilies();
+std::vector<SizedFamily> IndexerSizes();
 
 // No span of keys ends before it starts.
 bool HasForwardSpans(const Case& call);

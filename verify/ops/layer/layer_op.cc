@@ -72,8 +72,8 @@ Case Emulate(const Case& source, const Profile& profile, const Execution& execut
 
 // Short rows and spread scores, so that outputs do not cancel to the size of their allowance.
 Case Requests(Draw& draw, const std::vector<int64_t>& lengths, const std::vector<int64_t>& queries,
-              LayerPath path) {
-  const int64_t heads = draw.Heads(2);
+              LayerPath path, int64_t heads = 2) {
+  heads = draw.Heads(heads);
   const int64_t page_size = draw.PageSize(16);
   const int64_t tokens = std::reduce(queries.begin(), queries.end());
   Case made;
@@ -88,6 +88,33 @@ Case Requests(Draw& draw, const std::vector<int64_t>& lengths, const std::vector
   made.metadata = {{"sm_scale", "0.1147"}, {"path", std::string(Name(path))}};
   if (tokens > std::ssize(queries)) made.metadata["causal"] = "true";
   return made;
+}
+
+std::vector<SizedFamily> LayerSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t requests, int64_t queries, int64_t longest,
+                       int64_t heads) {
+    const auto make = [=](Draw& draw) {
+      std::vector<int64_t> lengths(requests, longest);
+      for (int64_t i = 0; i + 1 < requests; ++i) lengths[i] = draw.random.Between(queries, longest);
+      return Requests(draw, lengths, std::vector(requests, queries),
+                      queries > 2 ? LayerPath::kExpanded : LayerPath::kAbsorbed, heads);
+    };
+    sizes.push_back(
+        {suite,
+         {Text("batch{}-queries{}-keys{}-heads{}", requests, queries, longest, heads), make}});
+  };
+  add(kQuick, 1, 1, 33, 17);
+  add(kQuick, 33, 1, 20, 1);
+  add(kQuick, 3, 2, 65, 3);
+  add(kQuick, 1, 67, 67, 1);
+  add(kFull, 2, 1, 17, 128);
+  add(kFull, 133, 1, 20, 2);
+  add(kFull, 2, 1, 513, 2);
+  add(kFull, 9, 4, 40, 5);
+  add(kFull, 2, 131, 200, 2);
+  return sizes;
 }
 
 }  // namespace
@@ -137,6 +164,7 @@ Step LayerStep() {
                    {"prefill", [](Draw& draw) {
                       return Requests(draw, {6, 40}, {6, 3}, LayerPath::kExpanded);
                     }}};
+  step.sizes = LayerSizes();
   step.faults = {
       {{"layer-scale-of-absorbed-width", FaultPlace::kRecipe,
         "Scales scores by the absorbed width, 576, although the model's heads are 192 wide.",

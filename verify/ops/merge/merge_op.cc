@@ -79,6 +79,7 @@ Step MergeStep() {
   };
   JudgeAndExpectWith(JudgeMerge, step);
   step.families = MergeFamilies();
+  step.sizes = MergeSizes();
   step.faults = MergeFaults();
   step.traits = &MergeTraitModel();
   return step;

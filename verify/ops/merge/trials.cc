@@ -19,34 +19,41 @@ struct Design {
   std::map<std::string, std::string, std::less<>> metadata = {};
 };
 
+struct Extent {
+  int64_t tokens = 9;
+  int64_t heads = 16;
+  int64_t width = kWidth;
+};
+
 // `parts` is 0 for a prefix and a suffix.
-Case States(Draw& draw, const Design& design, int64_t parts) {
+Case States(Draw& draw, const Design& design, int64_t parts, const Extent& extent = {}) {
+  const int64_t width = extent.width;
   const int64_t count = parts == 0 ? 2 : parts;
-  const int64_t heads = draw.Heads(16);
-  const int64_t tokens = design.square ? heads : 9;
+  const int64_t heads = draw.Heads(extent.heads);
+  const int64_t tokens = design.square ? heads : extent.tokens;
   const int64_t rows = tokens * heads;
-  std::vector<float> out = draw.Values(count * rows * kWidth, 1);
+  std::vector<float> out = draw.Values(count * rows * width, 1);
   std::vector<float> lse = draw.Values(count * rows, 1.5);
   for (int64_t i = 0; i < count * rows; ++i) {
     const int64_t token = i % rows / heads;
     lse[i] += static_cast<float>(token % 2 == 0 ? design.level : -design.level);
     if (design.empty_mark == 0 || (token >> (i / rows % 3) & 1) == 0) continue;
     lse[i] = design.empty_mark;
-    std::fill_n(&out[i * kWidth], kWidth, design.empty_output);
+    std::fill_n(&out[i * width], width, design.empty_output);
   }
   Case made;
   made.metadata = design.metadata;
   if (tokens == heads) made.metadata.emplace("lse_layout", Name(LseLayout::kTokensHeads));
   if (parts > 0) {
-    made.tensors = {{"part_out", TensorOfValues(draw.format, {parts, tokens, heads, kWidth}, out)},
+    made.tensors = {{"part_out", TensorOfValues(draw.format, {parts, tokens, heads, width}, out)},
                     {"part_lse", TensorOfValues(kFp32, {parts, tokens, heads}, lse)}};
     return made;
   }
   for (const int64_t part : {0, 1}) {
     const std::string name = part == 0 ? "prefix" : "suffix";
     made.tensors[name + "_out"] =
-        TensorOfValues(draw.format, {tokens, heads, kWidth},
-                       std::span(out).subspan(part * rows * kWidth, rows * kWidth));
+        TensorOfValues(draw.format, {tokens, heads, width},
+                       std::span(out).subspan(part * rows * width, rows * width));
     made.tensors[name + "_lse"] =
         TensorOfValues(kFp32, {tokens, heads}, std::span(lse).subspan(part * rows, rows));
   }
@@ -149,6 +156,34 @@ std::vector<Family> MergeFamilies() {
   families.push_back({"parts-one", [](Draw& draw) { return States(draw, {}, 1); }});
   families.push_back({"parts-many", [](Draw& draw) { return States(draw, {}, 37); }});
   return families;
+}
+
+std::vector<SizedFamily> MergeSizes() {
+  using enum SuiteSize;
+  struct Size {
+    SuiteSize suite;
+    int64_t parts;  // A pair gets the same extent.
+    Extent extent;
+  };
+  const std::vector<Size> wanted = {
+      {kQuick, 2, {1, 3, 128}},   {kQuick, 8, {3, 128, 128}}, {kQuick, 65, {2, 5, 512}},
+      {kQuick, 4, {257, 2, 64}},  {kQuick, 5, {33, 20, 80}},  {kFull, 129, {8, 16, 128}},
+      {kFull, 257, {1, 8, 512}},  {kFull, 16, {64, 32, 256}}, {kFull, 3, {1025, 7, 96}},
+      {kFull, 32, {5, 128, 512}}, {kFull, 2, {66000, 1, 64}}};
+  std::vector<SizedFamily> sizes;
+  for (const bool pair : {true, false}) {
+    for (const Size& size : wanted) {
+      const Extent& extent = size.extent;
+      sizes.push_back(
+          {size.suite,
+           {Text("{}-tokens{}-heads{}-width{}", pair ? "pair" : Text("parts{}", size.parts),
+                 extent.tokens, extent.heads, extent.width),
+            [=](Draw& draw) {
+              return States(draw, {"", 5, -INFINITY}, pair ? 0 : size.parts, size.extent);
+            }}});
+    }
+  }
+  return sizes;
 }
 
 std::vector<StepFault> MergeFaults() {

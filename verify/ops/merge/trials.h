@@ -6,6 +6,7 @@
 namespace lastbit {
 
 std::vector<Family> MergeFamilies();
+std::vector<SizedFamily> MergeSizes();
 std::vector<StepFault> MergeFaults();
 
 }  // namespace lastbit

@@ -34,12 +34,10 @@ Case Emulate(const Case& source, const Profile& /*profile*/, const Execution& /*
   return built;
 }
 
-// Decodes, then prefills. Lengths lie on, just before and just after a page's end.
-Case MixedBatch(Draw& draw, std::map<std::string, std::string, std::less<>> settings) {
-  const int64_t page = draw.PageSize(16);
-  const std::vector<int64_t> queries = {1, 1, 1, 7, 3, 5, 2};
-  const std::vector<int64_t> lengths = {
-      1, 2 * page, 3 * page + 1, 7, 9 * page + 3, page + 5, draw.random.Between(2, 6 * page + 2)};
+using Settings = std::map<std::string, std::string, std::less<>>;
+
+Case BatchOf(Draw& draw, const std::vector<int64_t>& lengths, const std::vector<int64_t>& queries,
+             int64_t page, Settings settings) {
   Case made;
   made.tensors = {{"seq_lens", ListOf(lengths)},
                   {"qo_indptr", OffsetsOf(queries)},
@@ -49,24 +47,73 @@ Case MixedBatch(Draw& draw, std::map<std::string, std::string, std::less<>> sett
   return made;
 }
 
+// Decodes, then prefills. Lengths lie on, just before and just after a page's end.
+Case MixedBatch(Draw& draw, const Settings& settings) {
+  const int64_t page = draw.PageSize(16);
+  const std::vector<int64_t> lengths = {
+      1, 2 * page, 3 * page + 1, 7, 9 * page + 3, page + 5, draw.random.Between(2, 6 * page + 2)};
+  return BatchOf(draw, lengths, {1, 1, 1, 7, 3, 5, 2}, page, settings);
+}
+
+// The last third are prefills.
+Case SizedBatch(Draw& draw, int64_t requests, int64_t longest, int64_t page, Settings settings) {
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> queries;
+  for (int64_t i = 0; i < requests; ++i) {
+    lengths.push_back(i == requests - 1 ? longest : draw.random.Between(2, longest));
+    const bool prefill = i >= requests - requests / 3;
+    queries.push_back(prefill ? draw.random.Between(2, std::min<int64_t>(lengths[i], 40)) : 1);
+  }
+  if (settings.contains("padded_requests")) {
+    settings["padded_requests"] = std::to_string(requests + 7);
+    settings["padded_tokens"] = std::to_string(std::reduce(queries.begin(), queries.end()) + 19);
+  }
+  for (const char* limit : {"max_prefill_keys", "chunk_length"}) {
+    if (settings.contains(limit)) settings[limit] = std::to_string((longest / 48 + 1) * 16);
+  }
+  return BatchOf(draw, lengths, queries, draw.PageSize(page), std::move(settings));
+}
+
+std::vector<std::pair<std::string, Settings>> Designs() {
+  return {{"plain", {}},
+          {"page-size-1", {{"kernel_page_size", "1"}}},
+          {"graph", {{"padded_requests", "12"}, {"padded_tokens", "32"}}},
+          {"mixed", {{"decode_threshold", "1"}}},
+          {"prefill-chunks", {{"max_prefill_keys", "100"}}},
+          {"context-chunks", {{"chunk_length", "48"}}},
+          {"splits", {{"num_kv_splits", "4"}}},
+          {"heads6", {{"heads", "6"}}},
+          {"heads8", {{"heads", "8"}}},
+          {"heads24", {{"heads", "24"}}}};
+}
+
 std::vector<Family> Families() {
-  const std::vector<std::pair<std::string, std::map<std::string, std::string, std::less<>>>>
-      designs = {{"plain", {}},
-                 {"page-size-1", {{"kernel_page_size", "1"}}},
-                 {"graph", {{"padded_requests", "12"}, {"padded_tokens", "32"}}},
-                 {"mixed", {{"decode_threshold", "1"}}},
-                 {"prefill-chunks", {{"max_prefill_keys", "100"}}},
-                 {"context-chunks", {{"chunk_length", "48"}}},
-                 {"splits", {{"num_kv_splits", "4"}}},
-                 {"heads6", {{"heads", "6"}}},
-                 {"heads8", {{"heads", "8"}}},
-                 {"heads24", {{"heads", "24"}}}};
   std::vector<Family> families;
-  for (const auto& design : designs) {
+  for (const auto& design : Designs()) {
     families.push_back(
         {design.first, [design](Draw& draw) { return MixedBatch(draw, design.second); }});
   }
   return families;
+}
+
+std::vector<SizedFamily> MetadataSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t requests, int64_t longest, int64_t page) {
+    for (const auto& design : Designs()) {
+      if (design.second.contains("heads")) continue;  // No size changes a map of heads.
+      sizes.push_back(
+          {suite, {Text("{}-batch{}-keys{}", design.first, requests, longest), [=](Draw& draw) {
+                     return SizedBatch(draw, requests, longest, page, design.second);
+                   }}});
+    }
+  };
+  add(kQuick, 1, 64, 64);
+  add(kQuick, 3, 70001, 64);
+  add(kQuick, 261, 200, 16);
+  add(kFull, 32, 4097, 128);
+  add(kFull, 1031, 700, 32);
+  return sizes;
 }
 
 // Changes one field of a correct result, if the batch determines it.
@@ -183,6 +230,7 @@ Step MetadataStep() {
   step.judge = JudgeMetadata;
   step.emulate = Emulate;
   step.families = Families();
+  step.sizes = MetadataSizes();
   step.faults = Faults();
   return step;
 }

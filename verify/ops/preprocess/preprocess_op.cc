@@ -111,17 +111,35 @@ void AddLinear(Draw& draw, const std::string& name, int64_t outputs, int64_t inp
   made.tensors[name + "_input_offset"] = TensorOfValues(kFp32, {1}, std::array{float{kOffset}});
 }
 
-Case Inputs(Draw& draw, CacheKind kind, int64_t hidden, int64_t rank) {
-  constexpr int64_t kTokens = 5;
-  const int64_t heads = draw.Heads(2);
-  Case made = CacheInputs(draw, kind, kTokens);
-  made.tensors["hidden"] = draw.Noise({kTokens, hidden}, 1);
+Case Inputs(Draw& draw, CacheKind kind, int64_t hidden, int64_t rank, int64_t tokens = 5,
+            int64_t heads = 2) {
+  heads = draw.Heads(heads);
+  Case made = CacheInputs(draw, kind, tokens);
+  made.tensors["hidden"] = draw.Noise({tokens, hidden}, 1);
   made.tensors["q_gamma"] = draw.Noise({rank}, 0.3, 1);
   made.tensors["q_beta"] = draw.Noise({rank}, 0.1);
   made.tensors["w_uk"] = draw.Noise({heads, 128, 512}, 0.044);
   AddLinear(draw, "down", 576 + rank, hidden, made);
   AddLinear(draw, "up", heads * 192, rank, made);
   return made;
+}
+
+std::vector<SizedFamily> PreprocessSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t tokens, int64_t heads) {
+    for (const CacheKind kind : {CacheKind::kPlain, CacheKind::kSplit, CacheKind::kNz}) {
+      sizes.push_back({suite,
+                       {Text("{}-tokens{}-heads{}", Name(kind), tokens, heads),
+                        [=](Draw& draw) { return Inputs(draw, kind, 512, 256, tokens, heads); }}});
+    }
+  };
+  add(kQuick, 1, 17);
+  add(kQuick, 35, 1);
+  add(kFull, 2, 128);
+  add(kFull, 64, 5);
+  add(kFull, 261, 2);
+  return sizes;
 }
 
 std::function<Case(Planting&)> Without(std::vector<std::string> tensors) {
@@ -162,6 +180,7 @@ Step PreprocessStep() {
   }
   step.families.push_back(
       {"deepseek", [](Draw& draw) { return Inputs(draw, CacheKind::kSplit, 7168, 1536); }});
+  step.sizes = PreprocessSizes();
   using enum FaultPlace;
   step.faults = {{{"preprocess-plain-for-nz", kLayout,
                    "Always writes the plain layout, although decode reads NZ.", "An NZ cache."},

@@ -38,12 +38,35 @@ Case WithProduct(Case source, const ProjectionProblem& problem, int threads) {
   return source;
 }
 
-Case Operands(Draw& draw, int64_t tokens, int64_t inputs, int64_t outputs, double mean) {
-  const int64_t heads = draw.Heads(3);
+Case Operands(Draw& draw, int64_t tokens, int64_t inputs, int64_t outputs, double mean,
+              int64_t heads = 3) {
+  heads = draw.Heads(heads);
   Case made;
   made.tensors = {{"x", draw.Noise({tokens, heads, inputs}, 1, mean)},
                   {"weight", draw.Noise({heads, inputs, outputs}, 0.05, 0.05 * mean)}};
   return made;
+}
+
+std::vector<SizedFamily> ProjectionSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t tokens, int64_t heads) {
+    for (const auto& [name, inputs] : {std::pair("w_uk", 128), {"w_uv", 512}}) {
+      sizes.push_back({suite,
+                       {Text("{}-tokens{}-heads{}", name, tokens, heads),
+                        [tokens, heads, width = inputs](Draw& draw) {
+                          return Operands(draw, tokens, width, 640 - width, 0, heads);
+                        }}});
+    }
+  };
+  add(kQuick, 2, 17);
+  add(kQuick, 32, 2);
+  add(kQuick, 131, 1);
+  add(kFull, 1, 128);
+  add(kFull, 65, 16);
+  add(kFull, 256, 2);
+  add(kFull, 1025, 1);
+  return sizes;
 }
 
 Case ReadTransposed(Planting& at) {
@@ -88,6 +111,7 @@ Step ProjectionStep() {
   step.families = {{"w_uk", [](Draw& draw) { return Operands(draw, 5, 128, 512, 0); }},
                    {"w_uv", [](Draw& draw) { return Operands(draw, 17, 512, 128, 0); }},
                    {"one-sign", [](Draw& draw) { return Operands(draw, 1, 512, 128, 4); }}};
+  step.sizes = ProjectionSizes();
   step.faults = {
       {{"projection-transposed", FaultPlace::kLayout,
         "Reads each head's matrix as outputs by inputs.", "Any matrix that is not symmetric."},

@@ -35,28 +35,73 @@ Case WithSlots(Case source, const SlotProblem& problem) {
   return source;
 }
 
-Case Positions(Draw& draw, int64_t layers) {
-  constexpr int64_t kListLength = 256;
-  const std::vector<int64_t> lengths = {700, 65, 300};
-  const std::vector<int64_t> requests = {0, 0, 1, 2, 2, 2};
-  const int64_t page_size = draw.PageSize(64);
+struct Lists {
+  std::vector<int64_t> lengths = {700, 65, 300};
+  std::vector<int64_t> requests = {0, 0, 1, 2, 2, 2};  // Of each token.
+  int64_t width = 256;
+  int64_t page_size = 64;
+};
+
+Case Positions(Draw& draw, int64_t layers, const Lists& lists = {}) {
+  const auto& [lengths, requests, width, wanted_page_size] = lists;
+  const int64_t page_size = draw.PageSize(wanted_page_size);
   const Tensor table = draw.ShuffledTable(lengths, page_size);
   std::vector<int64_t> positions;
   for (const int64_t request : requests) {
     positions.push_back(table.shape[1] * page_size);  // Just beyond the table.
-    while (positions.size() % kListLength != 0) {
+    // Slot 0 is the first of some page.
+    for (int64_t at = 0;
+         draw.uses_end_pages && at < std::min(lengths[request], width / 2 * page_size);
+         at += page_size) {
+      positions.push_back(at);
+    }
+    while (positions.size() % width != 0) {
       positions.push_back(draw.random.Chance(0.1) ? -1
                                                   : draw.random.Between(0, lengths[request] - 1));
     }
   }
   Case made;
-  made.tensors = {
-      {"topk_indices", TensorOfIntegers({std::ssize(requests), kListLength}, positions)},
-      {"block_table", table},
-      {"request_ids", ListOf(requests)}};
+  made.tensors = {{"topk_indices", TensorOfIntegers({std::ssize(requests), width}, positions)},
+                  {"block_table", table},
+                  {"request_ids", ListOf(requests)}};
   made.metadata["page_size"] = std::to_string(page_size);
   if (layers > 1) made.metadata["page_stride"] = std::to_string(layers * page_size);
   return made;
+}
+
+std::vector<SizedFamily> SlotSizes() {
+  using enum SuiteSize;
+  std::vector<SizedFamily> sizes;
+  const auto add = [&](SuiteSize suite, int64_t requests, int64_t longest, int64_t width,
+                       int64_t page_size) {
+    for (const bool by_offsets : {false, true}) {
+      const auto make = [=](Draw& draw) {
+        Lists lists = {{}, {}, width, page_size};
+        std::vector<int64_t> queries;
+        for (int64_t i = 0; i < requests; ++i) {
+          lists.lengths.push_back(i == requests - 1 ? longest : draw.random.Between(1, longest));
+          lists.requests.insert(lists.requests.end(), queries.emplace_back(1 + i % 3), i);
+        }
+        Case made = Positions(draw, 1, lists);
+        if (!by_offsets) return made;
+        made.tensors.erase("request_ids");
+        made.tensors["qo_indptr"] = OffsetsOf(queries);
+        return made;
+      };
+      sizes.push_back(
+          {suite,
+           {Text("batch{}-keys{}-k{}{}", requests, longest, width, by_offsets ? "-by-offsets" : ""),
+            make}});
+    }
+  };
+  add(kQuick, 2, 60, 128, 1);
+  add(kQuick, 3, 140000, 2048, 64);
+  add(kQuick, 133, 900, 512, 16);
+  add(kFull, 33, 9000, 2048, 256);
+  add(kFull, 5, 70000, 1024, 1);
+  add(kFull, 1025, 300, 128, 32);
+  add(kFull, 257, 140000, 2048, 64);  // Slots pass 2^24, which a float does not hold.
+  return sizes;
 }
 
 Case WrongTable(Planting& at) {
@@ -98,6 +143,7 @@ Step SlotStep() {
                       made.tensors["qo_indptr"] = OffsetsOf({2, 1, 3});
                       return made;
                     }}};
+  step.sizes = SlotSizes();
   step.faults = {
       {{"slot-table-wrong",
         FaultPlace::kLayout,

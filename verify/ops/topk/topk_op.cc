@@ -183,6 +183,7 @@ Step TopkStep() {
   step.canonical = Sorted;
   step.is_usual = HasForwardSpans;
   step.families = TopkFamilies();
+  step.sizes = TopkSizes();
   step.faults = TopkFaults();
   return step;
 }

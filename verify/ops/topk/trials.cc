@@ -3,6 +3,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include <array>
+#include <numeric>
 #include "emulator/attention/problem.h"
 #include "emulator/indexer/replay.h"
 #include "emulator/topk/topk.h"
@@ -18,14 +20,13 @@ constexpr float kDecoy = 1e6;  // Outside a span: it would be chosen if it were 
 // The logit at a position of a span of some length.
 using Pattern = std::function<double(Random&, int64_t position, int64_t length)>;
 
-// `lengths` are those of the rows' spans, which start at 0 if `by_length`, else one after another.
-Case Rows(Draw& draw, const std::vector<int64_t>& lengths, bool by_length, const Pattern& pattern) {
-  std::vector<int64_t> begins;
+// A row's span starts at its `begins`, or if there are none, the call gives lengths.
+Case Spans(Draw& draw, const std::vector<int64_t>& lengths, std::vector<int64_t> begins,
+           const Pattern& pattern) {
+  const bool by_length = begins.empty();
+  begins.resize(lengths.size());
   std::vector<int64_t> ends;
-  for (const int64_t length : lengths) {
-    begins.push_back(by_length || ends.empty() ? 0 : ends.back());
-    ends.push_back(begins.back() + length);
-  }
+  for (size_t row = 0; row < lengths.size(); ++row) ends.push_back(begins[row] + lengths[row]);
   const int64_t columns = (*std::max_element(ends.begin(), ends.end()) / 256 + 1) * 256;
   std::vector<float> logits(lengths.size() * columns, kDecoy);
   for (size_t row = 0; row < lengths.size(); ++row) {
@@ -40,6 +41,13 @@ Case Rows(Draw& draw, const std::vector<int64_t>& lengths, bool by_length, const
   made.tensors[by_length ? "seq_lens" : "cu_seqlen_ke"] = ListOf(ends);
   if (!by_length) made.tensors["cu_seqlen_ks"] = ListOf(begins);
   return made;
+}
+
+// `lengths` are those of the rows' spans, which start at 0 if `by_length`, else one after another.
+Case Rows(Draw& draw, const std::vector<int64_t>& lengths, bool by_length, const Pattern& pattern) {
+  std::vector<int64_t> begins(by_length ? 0 : lengths.size());
+  if (!by_length) std::exclusive_scan(lengths.begin(), lengths.end(), begins.begin(), int64_t{0});
+  return Spans(draw, lengths, std::move(begins), pattern);
 }
 
 double BestLast(Random& random, int64_t position, int64_t length) {
@@ -62,6 +70,38 @@ double MostlyMasked(Random& random, int64_t /*position*/, int64_t /*length*/) {
 double Negative(Random& random, int64_t /*position*/, int64_t /*length*/) {
   const double significand = random.Uniform(1, 2);
   return -significand * Pow2(static_cast<int>(random.Between(-30, 30)));
+}
+
+constexpr std::array kPatterns = {OneBucket, BestLast, MostlyTied, MostlyMasked, Negative};
+constexpr int64_t kPatternCount = std::ssize(kPatterns);
+
+// A row's length chooses its pattern.
+double AnyPattern(Random& random, int64_t position, int64_t length) {
+  return kPatterns[length % kPatternCount](random, position, length);
+}
+
+// Kernels choose an algorithm by the count of rows and by their length, so each batch has a long
+// row of every pattern, as far as it has rows. The last is long, and all in one bucket.
+Case MixedRows(Draw& draw, int64_t rows, int64_t longest, int64_t k, bool by_length) {
+  std::vector<int64_t> lengths(rows);
+  for (int64_t& length : lengths) length = draw.random.Between(0, k + k / 2);
+  for (int64_t i = 0; i < std::min(rows, kPatternCount); ++i) {
+    lengths[rows - 1 - i * std::max<int64_t>(rows / kPatternCount, 1)] =
+        longest - longest % kPatternCount - (kPatternCount - 1) * i;
+  }
+  std::vector<int64_t> begins(by_length ? 0 : rows);
+  for (int64_t& begin : begins) begin = draw.random.Between(0, 300);
+  Case made = Spans(draw, lengths, std::move(begins), AnyPattern);
+  made.metadata["top_k"] = std::to_string(k);
+  return made;
+}
+
+Family Fused(const Family& logits) {
+  return {"fused-" + logits.id, [logits](Draw& draw) {
+            Case made = logits.make(draw);
+            made.metadata["top_k"] = "64";
+            return made;
+          }};
 }
 
 // A problem that a fault can change row by row.
@@ -196,14 +236,36 @@ std::vector<Family> TopkFamilies() {
                           }});
     }
   }
-  for (const Family& family : IndexerFamilies()) {
-    families.push_back({"fused-" + family.id, [family](Draw& draw) {
-                          Case made = family.make(draw);
-                          made.metadata["top_k"] = "64";
-                          return made;
-                        }});
-  }
+  for (const Family& family : IndexerFamilies()) families.push_back(Fused(family));
   return families;
+}
+
+std::vector<SizedFamily> TopkSizes() {
+  using enum SuiteSize;
+  struct Size {
+    SuiteSize suite;
+    int64_t rows;
+    int64_t longest;
+    int64_t k = kUsualK;
+  };
+  const std::vector<Size> wanted = {
+      {kQuick, 1, 70000},      {kQuick, 5, 140000}, {kQuick, 16, 9000, 512}, {kQuick, 33, 35000},
+      {kQuick, 133, 18000},    {kFull, 2, 270000},  {kFull, 8, 70000},       {kFull, 9, 4200, 1024},
+      {kFull, 32, 35000},      {kFull, 64, 9000},   {kFull, 65, 140000},     {kFull, 257, 35000},
+      {kFull, 1025, 9000, 512}};
+  std::vector<SizedFamily> sizes;
+  for (const Size& size : wanted) {
+    for (const bool by_length : {false, true}) {
+      sizes.push_back({size.suite,
+                       {Text("rows{}-keys{}-k{}-{}", size.rows, size.longest, size.k,
+                             by_length ? "lengths" : "spans"),
+                        [=](Draw& draw) {
+                          return MixedRows(draw, size.rows, size.longest, size.k, by_length);
+                        }}});
+    }
+  }
+  for (const auto& [suite, family] : IndexerSizes()) sizes.push_back({suite, Fused(family)});
+  return sizes;
 }
 
 std::vector<StepFault> TopkFaults() {

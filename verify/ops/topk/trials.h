@@ -6,6 +6,7 @@
 namespace lastbit {
 
 std::vector<Family> TopkFamilies();
+std::vector<SizedFamily> TopkSizes();
 std::vector<StepFault> TopkFaults();
 
 }  // namespace lastbit

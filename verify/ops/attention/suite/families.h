@@ -14,6 +14,12 @@ void AddNumberFamilies(Planner& planner);
 // Memory and state: strides, top-k lists, call sequences.
 void AddMemoryFamilies(Planner& planner);
 
+// Where pages lie: at either end of the cache, and elsewhere from call to call.
+void AddPageOrderFamilies(Planner& planner);
+
+// Where splits end: lengths that odd split counts nearly divide, and splits with no visible key.
+void AddSplitFamilies(Planner& planner);
+
 // Every pair of levels of every two dimensions, in as few trials as a greedy search finds.
 void AddCrossedFamily(Planner& planner);
 

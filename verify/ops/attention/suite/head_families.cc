@@ -9,10 +9,6 @@ namespace {
 
 constexpr int kMlaPrefillWidth = 192;  // With values of 128.
 
-void AddLater(Planner& planner, const Draft& draft) {
-  planner.Add(draft.id, {draft.scenario}, CallMode::kFresh, Agreement::kNone).edition = 2;
-}
-
 // Within what the kernel supports. Geometries take the types in turn.
 Geometry Fitted(const Planner& planner, const Geometry& wanted, size_t turn) {
   const Abilities& kernel = planner.Kernel();
@@ -69,12 +65,12 @@ void AddGeometry(Planner& planner, const Geometry& geometry) {
   dense.scenario.values = Values::kDense;
   dense.scenario.score_range = 1.5;
   dense.scenario.lengths = {2, 5, 33, 1, 150};
-  AddLater(planner, dense);
+  planner.Add(dense, 2);
 
   Draft decode = BeginWith(planner, "decode", geometry);
   decode.scenario.lengths = {decode.random.Between(1030, 1300), 17, 257, 64};
   if (planner.Kernel().Takes("sinks")) decode.scenario.sinks = Sinks::kNearLse;
-  AddLater(planner, decode);
+  planner.Add(decode, 2);
 
   // A whole prompt and chunks of others, among decodes.
   Draft mixed = BeginWith(planner, "prefill-mixed", geometry);
@@ -82,11 +78,11 @@ void AddGeometry(Planner& planner, const Geometry& geometry) {
   const int64_t prompt = mixed.random.Between(1, 30) + (costly ? 128 : 256);
   mixed.scenario.tokens = {1, prompt, 1, 4, costly ? 33 : 131, 1};
   mixed.scenario.lengths = {77, prompt, 400, 133, mixed.random.Between(260, 330), 1};
-  AddLater(planner, mixed);
+  planner.Add(mixed, 2);
 
   Draft edges = BeginWith(planner, "prefill-edges", geometry);
   SetTileEdges(geometry.group, edges.scenario);
-  AddLater(planner, edges);
+  planner.Add(edges, 2);
 }
 
 void AddGeometries(Planner& planner) {
@@ -119,7 +115,7 @@ void AddPrefills(Planner& planner) {
     if (scores != Scores::kRandom && planner.Kernel().Takes("sinks")) {
       scenario.sinks = Sinks::kNearLse;
     }
-    AddLater(planner, draft);
+    planner.Add(draft, 2);
   };
   add("prefill", true, {200, 65, 129}, {200, 65, 129});
   add("prefill-long", true, {1, 530}, {40, 530});
@@ -144,7 +140,7 @@ void AddLayouts(Planner& planner) {
     draft.scenario.cache_layout = layout;
     draft.scenario.lengths = {150, 9, 290};
     if (planner.TakesSeveralQueries() && layout != kSharedRows) draft.scenario.tokens = {1, 3, 20};
-    AddLater(planner, draft);
+    planner.Add(draft, 2);
   }
 }
 
@@ -157,7 +153,7 @@ void AddUnequalWidths(Planner& planner) {
     draft.scenario.value_width = values;
     draft.scenario.lengths = {77, 3, 300};
     if (planner.TakesSeveralQueries()) draft.scenario.tokens = {1, 1, 40};
-    AddLater(planner, draft);
+    planner.Add(draft, 2);
   }
 }
 
@@ -178,7 +174,7 @@ void AddScaleForms(Planner& planner) {
         scenario.lengths = {9, 40, 131, 600};
         if (prefill) scenario.tokens = {9, 1, 70, 2};
         scenario.causal = true;
-        AddLater(planner, draft);
+        planner.Add(draft, 2);
       }
     }
   }
@@ -196,7 +192,7 @@ void AddFp8Outputs(Planner& planner) {
       scenario.fp8_out_range = clamped ? 0.83 : 4.3;
       scenario.lengths = {2, 33, 0, 700, 90};
       if (clamped && planner.TakesSeveralQueries()) scenario.tokens = {1, 20};
-      AddLater(planner, draft);
+      planner.Add(draft, 2);
     }
   }
 }

@@ -27,7 +27,7 @@ int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Requests take their leading pages from a few strands, each a run of pages that they share, and
 // have their last pages to themselves. Page 0 and the last page belong to nobody: that is where an
-// index of 0 or -1 leads.
+// index of 0 or -1 leads. Another PageOrder then moves the pages, and changes no key.
 class PagedCache {
  public:
   PagedCache(const Scenario& scenario, const Design& design)
@@ -46,27 +46,23 @@ class PagedCache {
         random_(scenario.seed, "keys"),
         key_(design.Width()),
         order_(random_.Permutation(pages_ - 2, 1)),
-        filled_(pages_) {}
+        filled_(pages_),
+        places_(Places()) {}
 
   // The request's pages, filled in if they were not yet.
   Integers PagesOf(int64_t request) {
     const int64_t length = scenario_.lengths[request];
-    const int64_t count = CeilDiv(length, size_);
-    const int64_t first_own = std::max<int64_t>(length - kEdgeKeys, 0) / size_;
     Integers pages;
-    for (int64_t i = 0; i < count; ++i) {
-      const bool own = i >= first_own;
-      const int64_t strand = own ? request : request % strands_;
-      const int64_t page =
-          order_[own ? strands_ * strand_pages_ + request * own_pages_ + i - first_own
-                     : strand * strand_pages_ + i % strand_pages_];
+    for (int64_t i = 0; i < CeilDiv(length, size_); ++i) {
+      const int64_t strand = i >= FirstOwn(request) ? request : request % strands_;
+      const int64_t page = PageAt(request, i);
       for (int64_t& key = filled_[page]; key < std::min(size_, length - i * size_); ++key) {
         for (int head = 0; head < scenario_.kv_heads; ++head) {
           design_.Key(i * size_ + key, length, strand + head, random_, key_);
           writer_.Write(RowOf(page * size_ + key, head), key_);
         }
       }
-      pages.push_back(page);
+      pages.push_back(places_[page]);
     }
     return pages;
   }
@@ -74,7 +70,7 @@ class PagedCache {
   // A slot of its own that holds a decoy.
   int64_t DecoySlot() {
     FillWithDecoys(pages_ - 1);
-    return (pages_ - 1) * size_;
+    return places_.back() * size_;
   }
 
   int64_t Capacity() const { return capacity_; }
@@ -89,6 +85,44 @@ class PagedCache {
   }
 
  private:
+  int64_t FirstOwn(int64_t request) const {
+    return std::max<int64_t>(scenario_.lengths[request] - kEdgeKeys, 0) / size_;
+  }
+
+  // The request's page `i`, before it is moved.
+  int64_t PageAt(int64_t request, int64_t i) const {
+    const int64_t own = i - FirstOwn(request);
+    return order_[own >= 0 ? strands_ * strand_pages_ + request * own_pages_ + own
+                           : request % strands_ * strand_pages_ + i % strand_pages_];
+  }
+
+  // Where each page is moved to.
+  Integers Places() const {
+    Integers places(pages_);
+    std::iota(places.begin(), places.end(), 0);
+    if (scenario_.page_order == PageOrder::kShuffledInside) return places;
+    Integers sequence;  // The pages, in the order in which they will lie.
+    std::vector<bool> used(pages_);
+    for (int64_t request = 0; request < std::ssize(scenario_.lengths); ++request) {
+      for (int64_t i = 0; i < CeilDiv(scenario_.lengths[request], size_); ++i) {
+        const int64_t page = PageAt(request, i);
+        if (!used[page]) sequence.push_back(page);
+        used[page] = true;
+      }
+    }
+    if (scenario_.page_order == PageOrder::kDescending) std::ranges::reverse(sequence);
+    if (scenario_.page_order == PageOrder::kShuffled && !sequence.empty()) {
+      const int64_t halfway = sequence[sequence.size() / 2];
+      Random(scenario_.seed, "page order").Shuffle(sequence);
+      std::iter_swap(sequence.begin(), std::ranges::find(sequence, halfway));
+    }
+    std::erase_if(places, [&](int64_t page) { return used[page]; });
+    sequence.insert(sequence.end() - (sequence.size() > 1 ? 1 : 0), places.begin(), places.end());
+    places.resize(pages_);
+    for (int64_t place = 0; place < pages_; ++place) places[sequence[place]] = place;
+    return places;
+  }
+
   void FillWithDecoys(int64_t page) {
     if (filled_[page] == size_) return;
     const int64_t first = page * size_ + std::exchange(filled_[page], size_);
@@ -101,7 +135,9 @@ class PagedCache {
     }
   }
 
-  int64_t RowOf(int64_t slot, int head) const { return slot * scenario_.kv_heads + head; }
+  int64_t RowOf(int64_t slot, int head) const {
+    return (places_[slot / size_] * size_ + slot % size_) * scenario_.kv_heads + head;
+  }
 
   const Scenario& scenario_;
   const Design& design_;
@@ -116,6 +152,7 @@ class PagedCache {
   std::vector<float> key_;
   Integers order_;
   Integers filled_;  // The leading slots of each page that hold a key.
+  Integers places_;
 };
 
 void AddQueryOffsets(const Scenario& scenario, size_t requests, Case& target) {
@@ -141,6 +178,11 @@ void AddTopKLists(const Scenario& scenario, const std::vector<Integers>& pages, 
       if (scenario.holes == Holes::kAnywhere || scenario.holes == Holes::kPastCache) {
         random.Shuffle(places);
         std::sort(places.begin(), places.begin() + keys);
+      }
+      if (scenario.shuffled_lists) {
+        Integers shuffled(places.begin(), places.begin() + keys);
+        random.Shuffle(shuffled);
+        std::ranges::copy(shuffled, places.begin());
       }
       const int64_t skipped =
           scenario.holes == Holes::kLeading ? random.Pick({16, 64, 128, 256}) : 0;

@@ -217,6 +217,10 @@ void Planner::Add(const Draft& draft) {
   Add(draft.id, {draft.scenario}, CallMode::kFresh, Agreement::kNone);
 }
 
+void Planner::Add(const Draft& draft, int edition) {
+  Add(draft.id, {draft.scenario}, CallMode::kFresh, Agreement::kNone).edition = edition;
+}
+
 Trial& Planner::Add(const std::string& id, std::vector<Scenario> calls, CallMode mode,
                     Agreement agreement, std::string excuse) {
   Trial& trial = trials_.emplace_back();

@@ -49,6 +49,8 @@ class Planner {
 
   // Adds the draft as a trial of one call, or as a skipped one if the kernel cannot express it.
   void Add(const Draft& draft);
+  // Likewise, to run after the trials of earlier editions.
+  void Add(const Draft& draft, int edition);
   Trial& Add(const std::string& id, std::vector<Scenario> calls, CallMode mode, Agreement agreement,
              std::string excuse = "");
   // For calls that no scenario describes.

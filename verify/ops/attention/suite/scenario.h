@@ -54,6 +54,14 @@ enum class Unused {
 // Where a top-k list has no key.
 enum class Holes { kAtEnd, kAnywhere, kLeading, kPastLength, kPastCache };
 
+// Which pages hold the keys. All but the first use page 0 and the last page too.
+enum class PageOrder {
+  kShuffledInside,
+  kAscending,   // From page 0, as a fresh allocator deals them out.
+  kDescending,  // Page 0 is the last request's last.
+  kShuffled,    // Page 0 comes halfway.
+};
+
 enum class QueryLayout { kPacked, kPaddedHeads, kHeadMajor, kSliced };
 
 // Where the rows of separate key and value caches lie.
@@ -132,7 +140,9 @@ struct Scenario {
   int64_t page_size = 64;
   bool shared_pages = false;    // Even where memory would allow each request its own.
   bool repeated_pages = false;  // A request goes round the same two pages.
+  PageOrder page_order = PageOrder::kShuffledInside;
   bool top_k = false;
+  bool shuffled_lists = false;  // A top-k list's keys come in no order, as an indexer leaves them.
   int64_t extra_page_size = 0;  // If not 0, most of each top-k list lies in a second cache.
   Holes holes = Holes::kAtEnd;
   Unused unused = Unused::kNan;

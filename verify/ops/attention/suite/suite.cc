@@ -42,6 +42,8 @@ std::vector<Trial> AttentionSuite(const Abilities& abilities, const Contract& co
   suite::AddRememberedFamily(planner);
   suite::AddHeadFamilies(planner);
   suite::AddV4Family(planner);
+  suite::AddPageOrderFamilies(planner);
+  suite::AddSplitFamilies(planner);
   return planner.TakeTrials();
 }
 
