@@ -15,9 +15,9 @@
 #include "verify/report/live_report.h"
 #include "verify/report/markdown_report.h"
 #include "verify/report/markup.h"
+#include "verify/report/standing.h"
 #include "verify/report/text_report.h"
 #include "verify/run/selection.h"
-#include "verify/report/standing.h"
 
 namespace lastbit {
 namespace {
@@ -37,7 +37,8 @@ void PrintOrHold(const CaseResult& result, const std::string& text, std::string&
   held += text;
 }
 
-void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRecord& run, std::string& held) {
+void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRecord& run,
+                 std::string& held) {
   if (options.cases.empty()) Refuse("a CASE or --kernel is required: see lastbit verify --help");
   FileSettings settings = {.profile = ChosenProfile(options.profile), .tier = options.tier};
   if (!options.json.empty()) settings.fingerprint = Effort::kSlight;
@@ -56,7 +57,8 @@ void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRe
     for (const size_t i : chosen) {
       StopIfAsked(options, run, chosen.size());
       settings.findings = known.Lists(names[i], paths[i]) ? nullptr : &findings;
-      CaseResult result = VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
+      CaseResult result =
+          VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
       result.rerun = RerunFiles(options, {&paths[i], 1});
       known.Apply(result);
       bar.Clear();
@@ -68,7 +70,8 @@ void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRe
   if (!error.empty()) throw InputError(error);
 }
 
-void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunRecord& run, std::string& held) {
+void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunRecord& run,
+                  std::string& held) {
   KernelSession session(options, KernelSession::Saving::kFirstFew, known);
   run.warnings = session.Warnings();
   const std::vector<std::string> ids = session.Ids();
@@ -82,7 +85,8 @@ void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunR
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
       StopIfAsked(options, run, ids.size());
       const int64_t findings = session.FindingCount();
-      const CaseResult& result = run.results.emplace_back(session.Run(i, bar.For(i, options.threads)));
+      const CaseResult& result =
+          run.results.emplace_back(session.Run(i, bar.For(i, options.threads)));
       if (!of_files && session.FindingCount() == findings) continue;
       bar.Clear();
       PrintOrHold(result, of_files ? CaseText(result) : FindingText(result, findings + 1), held);

@@ -13,8 +13,8 @@ constexpr int64_t kMostUnshrunkBytes = 256 << 20;
 
 // Starting a kernel afresh may take longer than all its trials. So once a failure has come again by
 // itself, later ones that need no sequence are taken to do so too.
-FailureSaver::Reduced FailureSaver::Reduce(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile,
-                                           Clock::time_point deadline) {
+FailureSaver::Reduced FailureSaver::Reduce(TrialRun& failed, std::span<const Trial> earlier,
+                                           const Profile& profile, Clock::time_point deadline) {
   Reduced reduced = {Shrink(kernel_, failed, profile, {options_.threads}, deadline)};
   if (is_stateless_ && failed.culprit == 0) return reduced;
   if (reduced.smaller && isolator_.Recurs(*reduced.smaller, profile)) {
@@ -22,18 +22,20 @@ FailureSaver::Reduced FailureSaver::Reduce(TrialRun& failed, std::span<const Tri
   } else {
     reduced.smaller.reset();
     const bool recurs = isolator_.Isolate(failed, earlier, profile);
-    reduced.recurrence = failed.disagreed    ? Recurrence::kNotTried
-                         : !recurs           ? Recurrence::kNever
+    reduced.recurrence = failed.disagreed     ? Recurrence::kNotTried
+                         : !recurs            ? Recurrence::kNever
                          : failed.culprit > 0 ? Recurrence::kAfterOtherCalls
                                               : Recurrence::kAlone;
-    if (reduced.recurrence == Recurrence::kAfterOtherCalls && isolator_.RecursAlone(failed, profile))
+    if (reduced.recurrence == Recurrence::kAfterOtherCalls &&
+        isolator_.RecursAlone(failed, profile))
       reduced.recurrence = Recurrence::kAlone;
   }
   is_stateless_ = reduced.recurrence == Recurrence::kAlone;
   return reduced;
 }
 
-std::optional<SavedFailure> FailureSaver::Save(TrialRun& failed, const std::optional<TrialRun>& smaller,
+std::optional<SavedFailure> FailureSaver::Save(TrialRun& failed,
+                                               const std::optional<TrialRun>& smaller,
                                                const Profile& profile) {
   const TrialRun& saved = smaller ? *smaller : failed;
   const Case& call = saved.calls[saved.culprit].completed;

@@ -20,15 +20,17 @@ class FailureSaver {
     Recurrence recurrence = Recurrence::kNotTried;
   };
 
-  // Shrinks `failed`. If it needs a trial among `earlier` to fail, that one's calls are put in front
-  // of its own.
-  Reduced Reduce(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile, Clock::time_point deadline);
+  // Shrinks `failed`. If it needs a trial among `earlier` to fail, that one's calls are put in
+  // front of its own.
+  Reduced Reduce(TrialRun& failed, std::span<const Trial> earlier, const Profile& profile,
+                 Clock::time_point deadline);
 
   // Saves `smaller` if there is one, and else `failed`, whose result says where it is or why not.
-  std::optional<SavedFailure> Save(TrialRun& failed, const std::optional<TrialRun>& smaller, const Profile& profile);
+  std::optional<SavedFailure> Save(TrialRun& failed, const std::optional<TrialRun>& smaller,
+                                   const Profile& profile);
 
-  // Whether there is room for it at its full size. A kernel that fails every trial must not fill the
-  // disk.
+  // Whether there is room for it at its full size. A kernel that fails every trial must not fill
+  // the disk.
   bool MakeRoomFor(const TrialRun& failed);
 
  private:

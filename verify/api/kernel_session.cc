@@ -7,11 +7,11 @@
 #include "verify/engine/field_check.h"
 #include "verify/ops/registry.h"
 #include "verify/report/live_report.h"
+#include "verify/run/confirmation.h"
 #include "verify/run/demands.h"
 #include "verify/run/emulated_kernel.h"
 #include "verify/run/fingerprint.h"
 #include "verify/run/selection.h"
-#include "verify/run/confirmation.h"
 #include "verify/run/variants.h"
 
 namespace lastbit {
@@ -117,7 +117,8 @@ std::string KernelSession::IdleParametersText() const {
 std::vector<RunFinding> KernelSession::FindingsOf(std::span<const FailureGroup> groups) const {
   std::vector<RunFinding> findings;
   for (const FailureGroup& group : groups) findings.push_back(log_.FindingOf(group));
-  std::ranges::move(traits_->Declared().Findings(profiles_[traits_variant_]), std::back_inserter(findings));
+  std::ranges::move(traits_->Declared().Findings(profiles_[traits_variant_]),
+                    std::back_inserter(findings));
   return findings;
 }
 
@@ -127,17 +128,22 @@ std::vector<RunFinding> KernelSession::Findings() { return FindingsOf(log_.Group
 void KernelSession::Confirm(FailureGroup& group, Clock::time_point deadline) {
   LoggedCall& smallest = **std::ranges::min_element(group.calls, {}, [&](const LoggedCall* call) {
     const bool is_explained = std::ranges::any_of(call->diagnosis.symptoms, &Symptom::Explains);
-    return std::pair(!trials_[call->trial].trial.adjust || !call->is_first, call->bytes / (is_explained ? 4 : 1));
+    return std::pair(!trials_[call->trial].trial.adjust || !call->is_first,
+                     call->bytes / (is_explained ? 4 : 1));
   });
   const Trial& trial = trials_[smallest.trial].trial;
   if (!trials_[smallest.trial].files.empty() || time_outs_ > 0) return;
   const Profile profile = traits_->InForce(profiles_[trial.variant]);
   if (trial.adjust && RecurrenceOf(group) <= Recurrence::kAlone)
-    ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.threads, deadline}, log_, group);
-  if (std::ranges::any_of(group.calls, [](const LoggedCall* call) { return call->saved.has_value(); })) return;
+    ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.threads, deadline}, log_,
+                     group);
+  if (std::ranges::any_of(group.calls,
+                          [](const LoggedCall* call) { return call->saved.has_value(); }))
+    return;
   TrialRun run = RunTrial(*kernel_, trial, profile, options_.tier, {options_.threads});
   if (run.result.verdict != Verdict::kFail) return;
-  const auto [smaller, recurrence] = saver_->Reduce(run, {}, profile, Clock::now() + kLeastFollowUpTime / 2);
+  const auto [smaller, recurrence] =
+      saver_->Reduce(run, {}, profile, Clock::now() + kLeastFollowUpTime / 2);
   smallest.recurrence = recurrence;
   smallest.saved = saver_->Save(run, smaller, profile);
 }
@@ -197,11 +203,13 @@ void KernelSession::FollowUp(DeclaredRun& declared, size_t index, const Executio
   if (shrinks) {
     if (made_.valid()) made_.wait();  // The isolator runs the makers of earlier trials.
     const Clock::time_point start = Clock::now();
-    reduced = saver_->Reduce(run, earlier_, declared.profile, start + kLeastFollowUpTime + trial_time_ / 3 - shrinking_time_);
+    reduced = saver_->Reduce(run, earlier_, declared.profile,
+                             start + kLeastFollowUpTime + trial_time_ / 3 - shrinking_time_);
     shrinking_time_ += Clock::now() - start;
   }
   Diagnosis diagnosis;
-  if (declared.wants_diagnosis) diagnosis = diagnostician_.Diagnose(run, declared.profile, execution);
+  if (declared.wants_diagnosis)
+    diagnosis = diagnostician_.Diagnose(run, declared.profile, execution);
   std::optional<SavedFailure> saved;
   if (shrinks || (is_of_suite && saving_ == Saving::kEvery && saver_->MakeRoomFor(run)))
     saved = saver_->Save(run, reduced.smaller, declared.profile);
@@ -267,7 +275,8 @@ CaseResult KernelSession::Run(size_t index, const Execution& execution) {
     if (!other) {
       FollowUp(declared, index, execution);
     } else if (LoggedCall* logged = Log(declared, index)) {
-      logged->diagnosis.symptoms = {{"call/lse", Insight::kKind, "The kernel gives an LSE in some calls and none in others"}};
+      logged->diagnosis.symptoms = {
+          {"call/lse", Insight::kKind, "The kernel gives an LSE in some calls and none in others"}};
     }
   }
   earlier_.push_back(origin.trial);

@@ -4,10 +4,10 @@
 #include <future>
 #include <map>
 
+#include "verify/api/failure_saver.h"
 #include "verify/api/options.h"
 #include "verify/profile/profile.h"
 #include "verify/report/known_failures.h"
-#include "verify/api/failure_saver.h"
 #include "verify/run/live_traits.h"
 #include "verify/run/run_watch.h"
 #include "verify/run/saved_trial.h"
@@ -32,7 +32,7 @@ class KernelSession {
 
   // The errors and new failures so far.
   int64_t FindingCount() const { return findings_; }
-  
+
   // A line that names the parameters that have kept their defaults so far. Empty if there are none.
   std::string IdleParametersText() const;
   const std::vector<std::string>& Warnings() const { return warnings_; }

@@ -4,8 +4,8 @@
 #include "emulator/case/arrays.h"
 #include "verify/engine/field_digest.h"
 #include "verify/engine/input_changes.h"
-#include "verify/profile/profile.h"
 #include "verify/engine/step_failures.h"
+#include "verify/profile/profile.h"
 
 namespace lastbit {
 namespace {
@@ -140,7 +140,8 @@ class StepFaults final : public FaultModel {
 
 class OpOfStep final : public Op {
  public:
-  explicit OpOfStep(Step step) : step_(std::move(step)), convention_(step_), faults_(step_), failures_(step_) {
+  explicit OpOfStep(Step step)
+      : step_(std::move(step)), convention_(step_), faults_(step_), failures_(step_) {
     step_.fields = JoinFields({step_.fields, OriginFields()});
     SetAxes(step_.fields, {"seq_lens", "block_table"}, {{FieldAxis::kRequests}});
   }
@@ -180,30 +181,18 @@ class OpOfStep final : public Op {
 
   std::vector<Trial> Suite(const Abilities& variant, const Profile& profile, SuiteSize size,
                            uint64_t seed) const override {
+    std::vector<std::string> dtypes = step_.dtypes;
+    std::erase_if(dtypes,
+                  [&](auto& dtype) { return std::ranges::count(variant.dtypes, dtype) == 0; });
     std::vector<Trial> trials;
+    if (dtypes.empty()) return trials;
     for (int draw = 0; draw < (size == SuiteSize::kFull ? kFullSuiteDraws : 1); ++draw) {
-      for (const std::string& dtype : step_.dtypes) {
-        if (std::count(variant.dtypes.begin(), variant.dtypes.end(), dtype) == 0) continue;
+      for (const std::string& dtype : dtypes) {
         for (const Family& family : step_.families) {
-          std::string id = Text("{}.{}", step_.name, family.id);
-          if (step_.dtypes.size() > 1) id += "." + dtype;
-          if (draw > 0) id += Text(".{}", draw);
-          Trial& trial = trials.emplace_back();
-          trial.id = id;
-          trial.make = [this, &family, id, dtype, variant, seed] {
-            Draw source = {Random(seed, id), FormatNamed(dtype), variant};
-            Case made = family.make(source);
-            made.name = id;
-            made.metadata["op"] = step_.name;
-            return std::vector{made};
-          };
-          trial.adjust = [this, make = trial.make](const Adjustments& adjustments) {
-            return failures_.Adjusted(make().front(), adjustments);
-          };
+          trials.push_back(TrialOf(family, dtype, draw, variant, seed, /*sized=*/false));
         }
       }
     }
-    if (trials.empty()) return trials;
     Trial remembered = trials.front();
     remembered.id = step_.name + ".remembered";
     remembered.edition = 2;
@@ -212,10 +201,35 @@ class OpOfStep final : public Op {
       return WithEachInputChanged(FirstExpressible(trials, variant, profile), profile);
     };
     trials.push_back(std::move(remembered));
+    for (size_t i = 0; i < step_.sizes.size(); ++i) {  // They take the types in turn.
+      if (step_.sizes[i].suite > size) continue;
+      trials.push_back(TrialOf(step_.sizes[i].family, dtypes[i % dtypes.size()], 0, variant, seed,
+                               /*sized=*/true));
+    }
     return trials;
   }
 
  private:
+  Trial TrialOf(const Family& family, const std::string& dtype, int draw, const Abilities& variant,
+                uint64_t seed, bool sized) const {
+    Trial trial;
+    trial.id = Text("{}.{}", step_.name, family.id);
+    if (step_.dtypes.size() > 1) trial.id += "." + dtype;
+    if (draw > 0) trial.id += Text(".{}", draw);
+    if (sized) trial.edition = 3;
+    trial.make = [this, &family, id = trial.id, dtype, variant, seed, sized] {
+      Draw source = {Random(seed, id), FormatNamed(dtype), variant, sized};
+      Case made = family.make(source);
+      made.name = id;
+      made.metadata["op"] = step_.name;
+      return std::vector{made};
+    };
+    trial.adjust = [this, make = trial.make](const Adjustments& adjustments) {
+      return failures_.Adjusted(make().front(), adjustments);
+    };
+    return trial;
+  }
+
   // Or the first, if `variant` can express none.
   std::vector<Case> FirstExpressible(std::span<const Trial> trials, const Abilities& variant,
                                      const Profile& profile) const {

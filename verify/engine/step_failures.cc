@@ -74,9 +74,11 @@ std::vector<Symptom> StepFailures::Measure(const Case& failed, const CaseResult&
   const Case given = step_.canonical ? step_.canonical(failed) : failed;
   for (const std::string& name : NamesWhere(step_.fields, &Field::IsOutput)) {
     if (given.Find(name) == nullptr || right.Find(name) == nullptr) continue;
-    const Tensor* before = name.starts_with(kAfter) ? given.Find(name.substr(kAfter.size())) : nullptr;
-    std::ranges::move(TensorSymptoms(name, given.Require(name), right.Require(name), before, result),
-                      std::back_inserter(symptoms));
+    const Tensor* before =
+        name.starts_with(kAfter) ? given.Find(name.substr(kAfter.size())) : nullptr;
+    std::ranges::move(
+        TensorSymptoms(name, given.Require(name), right.Require(name), before, result),
+        std::back_inserter(symptoms));
   }
   return symptoms;
 }
@@ -133,7 +135,8 @@ std::optional<Case> StepFailures::Adjusted(Case call, const Adjustments& adjustm
       call = Resized(step_.fields, std::move(call), FieldAxis::kRequests, count, requests);
       continue;
     }
-    const auto* named = std::ranges::find(kNamedAxes, name, &decltype(kNamedAxes)::value_type::first);
+    const auto* named =
+        std::ranges::find(kNamedAxes, name, &decltype(kNamedAxes)::value_type::first);
     if (named == kNamedAxes.end()) return std::nullopt;
     FieldAxis axis = named->second;
     if (axis == FieldAxis::kTokens && sizes[axis] != requests) return std::nullopt;

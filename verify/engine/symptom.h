@@ -10,11 +10,11 @@ namespace lastbit {
 
 // How much a symptom tells, the most first.
 enum class Insight {
-  kCause,        // One mistake gives the kernel's results to within rounding: "scale times 1.03".
-  kKind,         // So does a kind of mistake, with a size fitted to each row.
+  kCause,         // One mistake gives the kernel's results to within rounding: "scale times 1.03".
+  kKind,          // So does a kind of mistake, with a size fitted to each row.
   kCircumstance,  // It says what the inputs of the failed rows have in common, which may be chance.
-  kDescription,  // It says what the error looks like.
-  kBare,         // It says little more than that the call failed.
+  kDescription,   // It says what the error looks like.
+  kBare,          // It says little more than that the call failed.
 };
 
 struct Symptom {

@@ -101,7 +101,9 @@ class OutputStudy {
   void AddStores() {
     const auto is_unchanged = [&](int64_t i) { return SameNumber(given_[i], before_[i]); };
     const auto is_stray_row = [&](int64_t row) {
-      const auto part = [&](const auto& all) { return std::span(all).subspan(row * width_, width_); };
+      const auto part = [&](const auto& all) {
+        return std::span(all).subspan(row * width_, width_);
+      };
       return std::ranges::equal(part(right_), part(before_), SameNumber);
     };
     const auto stray = std::ranges::find_if(wrong_rows_, is_stray_row);
@@ -123,17 +125,20 @@ class OutputStudy {
     const auto is_beyond = [&](int64_t i) { return std::fabs(right_[i]) >= format_->Max(); };
     if (Most(is_beyond)) {
       Add("overflow", Insight::kCause,
-          Text("overflows: values beyond {}'s largest number, {}, are not clamped to it and become {}",
+          Text("overflows: values beyond {}'s largest number, {}, are not clamped to it and become "
+               "{}",
                format_->name, format_->Max(), given_[wrong_.front()]));
     } else if (Most(is_broken)) {
-      Add("nan", Insight::kDescription, Text("holds NaN or infinity{} ({})", ColumnsText(), example_));
+      Add("nan", Insight::kDescription,
+          Text("holds NaN or infinity{} ({})", ColumnsText(), example_));
     }
   }
 
   // The row of the right output that a wrong row holds, or -1.
   int64_t SourceOf(int64_t row) const {
     const auto* given = &given_[row * width_];
-    if (std::all_of(given, given + width_, [&](double value) { return value == *given; })) return -1;
+    if (std::all_of(given, given + width_, [&](double value) { return value == *given; }))
+      return -1;
     for (int64_t other = 0; other < std::ssize(right_) / width_; ++other) {
       const auto near = [&](double a, double b) { return IsNear(a, b, Tolerance()); };
       if (!std::equal(given, given + width_, &right_[other * width_], near)) continue;

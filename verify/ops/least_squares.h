@@ -12,6 +12,7 @@ struct LinearFit {
 };
 
 // The sum of the columns that comes nearest to `target`. They need not be independent.
-LinearFit LeastSquares(std::span<const std::vector<double>> columns, std::span<const double> target);
+LinearFit LeastSquares(std::span<const std::vector<double>> columns,
+                       std::span<const double> target);
 
 }  // namespace lastbit

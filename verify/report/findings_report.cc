@@ -28,7 +28,9 @@ std::vector<Detail> LinesOf(const RunFinding& finding) {
   }
   for (const std::string& sentence : finding.evidence)
     lines.push_back({&sentence == finding.evidence.data() ? "evidence" : "", sentence});
-  if (!finding.fault.empty()) lines.push_back({"catalogue", Text("{} fits: see lastbit faults {}", finding.fault, finding.fault)});
+  if (!finding.fault.empty())
+    lines.push_back(
+        {"catalogue", Text("{} fits: see lastbit faults {}", finding.fault, finding.fault)});
   if (!finding.smallest.empty())
     lines.push_back({"smallest case", Text("{} ({})", OneLine(finding.path), finding.smallest)});
   return lines;
@@ -72,8 +74,10 @@ std::string FindingsMarkdown(std::span<const RunFinding> findings) {
 std::string FindingsHtml(std::span<const RunFinding> findings) {
   std::string html;
   for (const RunFinding& finding : findings) {
-    html += Text(R"(<div class="cause"><p><b>{}</b></p>{})", Markup(SummaryLine(finding)), HtmlDetails(LinesOf(finding)));
-    if (!finding.rerun.empty()) html += Text(R"(<pre class="rerun">{}</pre>)", Markup(finding.rerun));
+    html += Text(R"(<div class="cause"><p><b>{}</b></p>{})", Markup(SummaryLine(finding)),
+                 HtmlDetails(LinesOf(finding)));
+    if (!finding.rerun.empty())
+      html += Text(R"(<pre class="rerun">{}</pre>)", Markup(finding.rerun));
     if (!finding.keys.empty()) {
       html += Text("<p>{}</p><pre>{}</pre>", kHowToDeclare, Markup(TomlLines(finding, "")));
     }

@@ -135,7 +135,7 @@ std::string Overview(const RunRecord& run) {
   html += Text(R"(<details class="card"><summary>Covered by {}</summary>{}</details>)",
                run.coverage.Share(), HtmlDetails(run.coverage.Lines()));
   for (const std::string& warning : run.warnings) html += Text("<p>{}</p>", Shown(warning));
-  
+
   if (run.results.size() < 2) return html;
   return html + Text(R"(<div class="card">{}</div>)",
                      Plots(VerdictMap(run.results) + LengthPlot(run.results)));

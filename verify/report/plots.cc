@@ -71,7 +71,8 @@ std::vector<Family> FamiliesOf(std::span<const CaseResult> results) {
   std::vector<Family> families;
   for (const CaseResult& result : results) {
     std::string name = result.name.substr(0, result.name.find_first_of("-.+"));
-    if (families.size() >= kMostFamilies && std::ranges::count(families, name, &Family::name) == 0) name = "others";
+    if (families.size() >= kMostFamilies && std::ranges::count(families, name, &Family::name) == 0)
+      name = "others";
     auto family = std::ranges::find(families, name, &Family::name);
     if (family == families.end()) family = families.insert(family, {name, {}});
     family->colours.push_back(SquareColour(StandingOf(result)));
@@ -342,8 +343,9 @@ std::string VerdictMap(std::span<const CaseResult> results) {
   for (const Family& family : families) {
     const size_t half = bottoms[0] - kTop < total / 2 ? 0 : 1;
     const double left = static_cast<double>(half) * kWidth / 2 + kNameWidth;
-    drawing += Label(left - 4, bottoms[half] + 8, "end", Markup(OneLine(Clipped(family.name, 12)))) +
-               Cells(family.colours, columns, {left, bottoms[half], side, side});
+    drawing +=
+        Label(left - 4, bottoms[half] + 8, "end", Markup(OneLine(Clipped(family.name, 12)))) +
+        Cells(family.colours, columns, {left, bottoms[half], side, side});
     bottoms[half] += height_of(family);
   }
   return Framed("Verdicts", key, bottoms[0] + 1, drawing);

@@ -44,7 +44,7 @@ std::vector<CaseGroup> Grouped(const Cases& cases,
 // For Grouped.
 std::vector<std::string> SummaryOf(const CaseResult& result);
 std::vector<std::string> NotesOf(const CaseResult& result);
-std::vector<std::string> LikeliestCauseOf(const CaseResult& result);
+
 std::vector<std::string> KnownReasonOf(const CaseResult& result);
 
 // Likewise, but sentences that differ only in their figures are one group.

@@ -15,7 +15,8 @@ using Relation = Criterion::Relation;
 
 // These choose what to say. No verdict depends on them.
 constexpr size_t kMostCriteria = 3;
-// Some rows hide any mistake. Passes that weigh less than this share of the failures need no reason,
+// Some rows hide any mistake. Passes that weigh less than this share of the failures need no
+// reason,
 constexpr double kUnexplainedPasses = 0.15;
 constexpr double kLeastExcluded = 0.3;  // and a criterion must give one for this share of them.
 constexpr double kChance = 2e-3;        // A search tries a few hundred criteria.
@@ -26,8 +27,13 @@ constexpr int64_t kLargestModulus = 1024;
 // Each call counts alike, whatever its size. So do its rows within it.
 class Learner {
  public:
-  Learner(const Properties& properties, const ConditionEvidence& evidence, const Trusts& trusts, Proposing proposing)
-      : properties_(properties), failing_(evidence.failing), all_(evidence.all), trusts_(trusts), proposing_(proposing) {
+  Learner(const Properties& properties, const ConditionEvidence& evidence, const Trusts& trusts,
+          Proposing proposing)
+      : properties_(properties),
+        failing_(evidence.failing),
+        all_(evidence.all),
+        trusts_(trusts),
+        proposing_(proposing) {
     for (const ObservedCall* call : failing_) {
       by_call_ = by_call_ || call->failed_whole;
       failing_weight_ += Share(*call, call->failed);
@@ -46,7 +52,8 @@ class Learner {
       Condition others = condition;
       others.erase(others.begin() + static_cast<ptrdiff_t>(i));
       const std::vector<RowSet> passing = PassingRows(others);
-      if (Weight(passing, &condition[i]) > (1 - kLeastExcluded / 2) * Weight(passing) || Weight(passing) == 0) {
+      if (Weight(passing, &condition[i]) > (1 - kLeastExcluded / 2) * Weight(passing) ||
+          Weight(passing) == 0) {
         condition = std::move(others);
       } else if (condition[i].IsThreshold()) {
         NotePasses(passing, condition[i]);
@@ -58,7 +65,8 @@ class Learner {
  private:
   double Share(const ObservedCall& call, const RowSet& rows) const {
     if (by_call_) return rows.any() ? 1 : 0;
-    return static_cast<double>(rows.count()) / static_cast<double>(std::max<size_t>(call.rows.count(), 1));
+    return static_cast<double>(rows.count()) /
+           static_cast<double>(std::max<size_t>(call.rows.count(), 1));
   }
 
   static RowSet Within(const ObservedCall& call, RowSet rows, const Condition& condition) {
@@ -68,11 +76,13 @@ class Learner {
 
   std::vector<RowSet> PassingRows(const Condition& condition) const {
     std::vector<RowSet> rows;
-    for (const ObservedCall* call : all_) rows.push_back(Within(*call, call->rows & ~call->failed, condition));
+    for (const ObservedCall* call : all_)
+      rows.push_back(Within(*call, call->rows & ~call->failed, condition));
     return rows;
   }
 
-  double Weight(const std::vector<RowSet>& rows, const Criterion* also = nullptr, bool of_failed_calls = false) const {
+  double Weight(const std::vector<RowSet>& rows, const Criterion* also = nullptr,
+                bool of_failed_calls = false) const {
     double weight = 0;
     for (size_t i = 0; i < all_.size(); ++i) {
       if (rows[i].none() || (of_failed_calls && all_[i]->failed.none())) continue;
@@ -83,7 +93,8 @@ class Learner {
 
   // The narrowest criteria of each relation that could cover the failures.
   std::vector<Criterion> Candidates(size_t property, const Condition& condition) const {
-    if (properties_[property].IsFlag()) return {{property, Relation::kFlagSet}, {property, Relation::kFlagClear}};
+    if (properties_[property].IsFlag())
+      return {{property, Relation::kFlagSet}, {property, Relation::kFlagClear}};
     double least = INFINITY;
     double most = -INFINITY;
     std::set<double> distinct;
@@ -101,14 +112,17 @@ class Learner {
       distinct.insert({low, high});
     }
     if (!std::isfinite(least) || !std::isfinite(most)) return {};
-    std::vector<Criterion> candidates = {{property, Relation::kAtLeast, least}, {property, Relation::kAtMost, most}};
+    std::vector<Criterion> candidates = {{property, Relation::kAtLeast, least},
+                                         {property, Relation::kAtMost, most}};
     if (properties_[property].kind != Property::Kind::kCount) return candidates;
     if (distinct.size() > 1) candidates.push_back({property, Relation::kNoPowerOfTwo});
     for (int64_t modulus = 2; modulus <= kLargestModulus && modulus < 2 * most; modulus *= 2) {
       const double rest = std::fmod(most, modulus);
       // Any one number has some remainder, so only a notable one counts.
-      const bool is_notable = distinct.size() > 2 || (modulus >= 16 && (rest <= 1 || rest == modulus - 1));
-      if (is_notable && modulus <= most) candidates.push_back({property, Relation::kRemainder, rest, modulus});
+      const bool is_notable =
+          distinct.size() > 2 || (modulus >= 16 && (rest <= 1 || rest == modulus - 1));
+      if (is_notable && modulus <= most)
+        candidates.push_back({property, Relation::kRemainder, rest, modulus});
       if (distinct.size() > 1) candidates.push_back({property, Relation::kNoMultiple, 0, modulus});
     }
     return candidates;
@@ -156,7 +170,9 @@ class Learner {
     for (size_t property = 0; property < properties_.Size(); ++property) {
       const bool is_option = properties_[property].kind == Property::Kind::kOption;
       for (const Criterion& criterion : Candidates(property, condition)) {
-        if (proposing_ == Proposing::kOptions && !(is_option && criterion.relation == Relation::kFlagSet)) continue;
+        if (proposing_ == Proposing::kOptions &&
+            !(is_option && criterion.relation == Relation::kFlagSet))
+          continue;
         if (!Covers(criterion, condition)) continue;
         const double excluded = (1 - Weight(passing, &criterion) / whole) *
                                 (criterion.relation > Relation::kAtMost ? kForModulus : 1) *
@@ -203,7 +219,8 @@ std::string ThresholdText(const Property& property, const Criterion& criterion) 
   const bool is_lower = criterion.relation == Relation::kAtLeast;
   if (property.kind == Property::Kind::kNumber)
     return Text("about {:.3g} or {}", criterion.value, is_lower ? "more" : "less");
-  const bool is_exact = !criterion.passes.empty() && std::fabs(criterion.passes.front() - criterion.value) == 1;
+  const bool is_exact =
+      !criterion.passes.empty() && std::fabs(criterion.passes.front() - criterion.value) == 1;
   if (!is_lower && criterion.value <= 1 && is_exact && criterion.passes.front() == 1) return "0";
   if (is_exact) return Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
   return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
@@ -217,7 +234,8 @@ std::string CriterionText(const Property& property, const Criterion& criterion) 
       return property.opposite;
     case Relation::kRemainder:
       return Text("{} is {}a multiple of {}", property.text,
-                  criterion.value > 0 ? Text("{} more than ", criterion.value) : "", criterion.modulus);
+                  criterion.value > 0 ? Text("{} more than ", criterion.value) : "",
+                  criterion.modulus);
     case Relation::kNoMultiple:
       return Text("{} is not a multiple of {}", property.text, criterion.modulus);
     case Relation::kNoPowerOfTwo:
@@ -293,7 +311,8 @@ std::string ConditionText(const Properties& properties, const Condition& conditi
   std::vector<std::string> clauses;
   for (auto criterion = condition.begin(); criterion != condition.end(); ++criterion) {
     const auto is_other_end = [&](const Criterion& other) {
-      return &other != &*criterion && other.property == criterion->property && other.IsThreshold() && criterion->IsThreshold();
+      return &other != &*criterion && other.property == criterion->property &&
+             other.IsThreshold() && criterion->IsThreshold();
     };
     const Property& property = properties[criterion->property];
     const auto other = std::ranges::find_if(condition, is_other_end);
@@ -303,8 +322,9 @@ std::string ConditionText(const Properties& properties, const Condition& conditi
       const auto [low, high] = std::minmax(criterion->value, other->value);
       const bool is_count = property.kind == Property::Kind::kCount;
       clauses.push_back(low == high && is_count ? Text("{} is {}", property.text, low)
-                        : is_count              ? Text("{} is from {} to {}", property.text, low, high)
-                                                : Text("{} is from about {:.3g} to {:.3g}", property.text, low, high));
+                        : is_count
+                            ? Text("{} is from {} to {}", property.text, low, high)
+                            : Text("{} is from about {:.3g} to {:.3g}", property.text, low, high));
     }
   }
   return Join(clauses, " and ");

@@ -32,18 +32,28 @@ class Properties {
 };
 
 struct Criterion {
-  enum class Relation { kFlagSet, kFlagClear, kAtLeast, kAtMost, kRemainder, kNoMultiple, kNoPowerOfTwo };
+  enum class Relation {
+    kFlagSet,
+    kFlagClear,
+    kAtLeast,
+    kAtMost,
+    kRemainder,
+    kNoMultiple,
+    kNoPowerOfTwo
+  };
 
   size_t property = 0;
   Relation relation = Relation::kFlagSet;
   double value = 0;  // The threshold, or the remainder.
   int64_t modulus = 0;
-  // Of a threshold: the values beyond it in rows that passed and met the other criteria, the nearest
-  // first, and the middle one by weight.
+  // Of a threshold: the values beyond it in rows that passed and met the other criteria, the
+  // nearest first, and the middle one by weight.
   std::vector<double> passes = {};
   double usual_pass = 0;
 
-  bool IsThreshold() const { return relation == Relation::kAtLeast || relation == Relation::kAtMost; }
+  bool IsThreshold() const {
+    return relation == Relation::kAtLeast || relation == Relation::kAtMost;
+  }
   bool Holds(double own) const;
   RowSet RowsOf(const ObservedCall& call) const;
   // It stays the same as a threshold moves.

@@ -15,20 +15,28 @@ constexpr int kBisectionsOfNumber = 9;
 
 class Confirmation {
  public:
-  Confirmation(Kernel& kernel, const Trial& trial, const ConfirmationSettings& settings, FailureLog& log, FailureGroup& group)
-      : kernel_(kernel), trial_(trial), settings_(settings), log_(log), group_(group), ran_(group.calls.front()->ran) {}
+  Confirmation(Kernel& kernel, const Trial& trial, const ConfirmationSettings& settings,
+               FailureLog& log, FailureGroup& group)
+      : kernel_(kernel),
+        trial_(trial),
+        settings_(settings),
+        log_(log),
+        group_(group),
+        ran_(group.calls.front()->ran) {}
 
   void Run() {
     if (!Simplify()) return;
     while (!IsSpent()) {
       const Condition condition = log_.ConditionOf(group_, Proposing::kHopeful);
-      const auto untested = std::ranges::find_if(
-          condition, [&](const Criterion& criterion) { return !group_.trusts.contains(criterion.Identity()); });
+      const auto untested = std::ranges::find_if(condition, [&](const Criterion& criterion) {
+        return !group_.trusts.contains(criterion.Identity());
+      });
       if (untested == condition.end()) return;
       const std::optional<Trust> trust = Test(*untested);
       if (trust && !IsSpent()) group_.trusts[untested->Identity()] = *trust;
       // A probe that fails moves the criterion, unless it lacks the value that it was asked for.
-      if (!trust && ++repeats_[untested->Identity()] == 4) group_.trusts[untested->Identity()] = Trust::kRefuted;
+      if (!trust && ++repeats_[untested->Identity()] == 4)
+        group_.trusts[untested->Identity()] = Trust::kRefuted;
     }
   }
 
@@ -37,7 +45,8 @@ class Confirmation {
   enum class Outcome { kFails, kPasses, kUnknown };
 
   bool IsSpent() const {
-    return group_.probes >= kMostProbes || crashes_ >= kMostCrashes || std::chrono::steady_clock::now() > settings_.deadline;
+    return group_.probes >= kMostProbes || crashes_ >= kMostCrashes ||
+           std::chrono::steady_clock::now() > settings_.deadline;
   }
 
   Outcome Probe(const Adjustments& more) {
@@ -60,12 +69,14 @@ class Confirmation {
     const bool ran = outcome.status == CallOutcome::Status::kRan;
     if (outcome.timed_out) crashes_ = kMostCrashes;
     if (!ran && !outcome.message.starts_with("the kernel raised")) ++crashes_;
-    if (verdict == Verdict::kFail && ran != ran_) return Outcome::kUnknown;  // It fails in another way.
+    if (verdict == Verdict::kFail && ran != ran_)
+      return Outcome::kUnknown;  // It fails in another way.
     LoggedCall& logged = log_.Add(outcome.completed, last_.result, settings_.profile);
     logged.is_probe = true;
     logged.ran = ran;
     if (!logged.failed) return Outcome::kPasses;
-    if (measured_++ < kMostMeasuredProbes) logged.diagnosis.symptoms = SymptomsOf(last_, settings_.profile);
+    if (measured_++ < kMostMeasuredProbes)
+      logged.diagnosis.symptoms = SymptomsOf(last_, settings_.profile);
     group_.calls.push_back(&logged);
     return Outcome::kFails;
   }
@@ -76,7 +87,9 @@ class Confirmation {
     base_ = group_.calls.back();
     const Case& failed = last_.calls.front().completed;
     for (const auto& [adjustments, is_kept] :
-         OpNamed(failed.OpName()).Failures().Simplifications(failed, last_.result, settings_.profile)) {
+         OpNamed(failed.OpName())
+             .Failures()
+             .Simplifications(failed, last_.result, settings_.profile)) {
       if (Probe(adjustments) != Outcome::kFails || !is_kept) continue;
       kept_.insert(kept_.end(), adjustments.begin(), adjustments.end());
       base_ = group_.calls.back();
@@ -99,7 +112,8 @@ class Confirmation {
   std::optional<Trust> AllPass(const Criterion& criterion, std::initializer_list<double> values) {
     bool any = false;
     for (const double value : values) {
-      const Outcome outcome = value < 0 || criterion.Holds(value) ? Outcome::kUnknown : ProbeAt(criterion, value);
+      const Outcome outcome =
+          value < 0 || criterion.Holds(value) ? Outcome::kUnknown : ProbeAt(criterion, value);
       if (outcome == Outcome::kFails) return std::nullopt;
       any = any || outcome == Outcome::kPasses;
     }
@@ -108,10 +122,12 @@ class Confirmation {
 
   std::optional<Trust> Test(const Criterion& criterion) {
     const Property& property = log_.KnownProperties()[criterion.property];
-    if (property.IsFlag()) return AllPass(criterion, {criterion.relation == Relation::kFlagSet ? 0.0 : 1.0});
+    if (property.IsFlag())
+      return AllPass(criterion, {criterion.relation == Relation::kFlagSet ? 0.0 : 1.0});
     const double own = BaseValue(criterion);
     // An adjustment gives its value to every request, and the failure may need them to differ.
-    if (property.scope != Property::Scope::kCall && ProbeAt(criterion, own) != Outcome::kFails) return Trust::kUntestable;
+    if (property.scope != Property::Scope::kCall && ProbeAt(criterion, own) != Outcome::kFails)
+      return Trust::kUntestable;
     if (criterion.IsThreshold()) return TestThreshold(criterion);
     const auto step = static_cast<double>(criterion.modulus);
     if (criterion.relation == Relation::kRemainder) {
@@ -136,7 +152,8 @@ class Confirmation {
     bool has_passed = far == Outcome::kPasses;
     // The threshold mostly lies between the failures and the nearest pass of the run.
     std::optional<double> first = criterion.passes.front();
-    for (int step = 0; is_count ? std::fabs(fails - passes) > 1 : step < kBisectionsOfNumber; ++step) {
+    for (int step = 0; is_count ? std::fabs(fails - passes) > 1 : step < kBisectionsOfNumber;
+         ++step) {
       double middle = first && *first != passes ? *first : (fails + passes) / 2;
       first.reset();
       if (is_count) middle = std::floor(middle);

@@ -32,7 +32,8 @@ Symptom SymptomOfMessage(std::string_view message, Insight insight) {
   return {key, insight, text};
 }
 
-std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& result, const Profile& profile) {
+std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& result,
+                                       const Profile& profile) {
   try {
     const bool has_rows = !result.row_ratios.empty();
     if (has_rows) return OpNamed(completed.OpName()).Failures().Measure(completed, result, profile);
@@ -75,7 +76,8 @@ void Report(const Findings& findings, CaseResult& result, Diagnosis& diagnosis) 
 
 // Calls `investigate(model)` and reports what it finds.
 template <typename Investigate>
-void SearchCatalogue(const Case& completed, CaseResult& result, Diagnosis& diagnosis, const Investigate& investigate) {
+void SearchCatalogue(const Case& completed, CaseResult& result, Diagnosis& diagnosis,
+                     const Investigate& investigate) {
   try {
     if (const FaultModel* model = OpNamed(completed.OpName()).Faults())
       Report(investigate(*model), result, diagnosis);
@@ -90,17 +92,21 @@ void SearchCatalogue(const Case& completed, CaseResult& result, Diagnosis& diagn
 
 int64_t BytesOf(const Case& call) {
   int64_t bytes = 0;
-  for (const auto& [name, tensor] : call.tensors) bytes += tensor.Size() * ElementSize(tensor.dtype);
+  for (const auto& [name, tensor] : call.tensors)
+    bytes += tensor.Size() * ElementSize(tensor.dtype);
   return bytes;
 }
 
 std::vector<Symptom> SymptomsOf(const TrialRun& failed, const Profile& profile) {
   const CallOutcome& culprit = failed.calls[failed.culprit];
-  if (culprit.status != CallOutcome::Status::kRan) return {SymptomOfMessage(culprit.message, Insight::kKind)};
+  if (culprit.status != CallOutcome::Status::kRan)
+    return {SymptomOfMessage(culprit.message, Insight::kKind)};
   std::vector<Symptom> symptoms;
-  if (std::ranges::any_of(failed.result.row_ratios, [](float ratio) { return ratio > 1; }) || culprit.breaches.empty())
+  if (std::ranges::any_of(failed.result.row_ratios, [](float ratio) { return ratio > 1; }) ||
+      culprit.breaches.empty())
     symptoms = MeasureFailedRows(culprit.completed, failed.result, profile);
-  for (const BreachReport& breach : culprit.breaches) symptoms.push_back(SymptomOfMessage(breach.sentence, Insight::kKind));
+  for (const BreachReport& breach : culprit.breaches)
+    symptoms.push_back(SymptomOfMessage(breach.sentence, Insight::kKind));
   if (symptoms.empty()) symptoms.push_back(SymptomOfMessage(failed.result.summary, Insight::kBare));
   return symptoms;
 }
@@ -110,7 +116,8 @@ Diagnosis DiagnoseCase(const Case& completed, const Profile& profile, const Exec
   if (result.verdict != Verdict::kFail) return {};
   Diagnosis diagnosis;
   diagnosis.symptoms = MeasureFailedRows(completed, result, profile);
-  if (diagnosis.symptoms.empty()) diagnosis.symptoms = {SymptomOfMessage(result.summary, Insight::kBare)};
+  if (diagnosis.symptoms.empty())
+    diagnosis.symptoms = {SymptomOfMessage(result.summary, Insight::kBare)};
   NoteSymptom(diagnosis.symptoms, result);
   Failure failure{completed};
   failure.measured = std::ranges::any_of(diagnosis.symptoms, &Symptom::Explains);
@@ -127,13 +134,16 @@ bool Diagnostician::IsSampled(const TrialRun& run) {
   if (culprit.status != CallOutcome::Status::kRan) return true;
   int& of_family = measured_by_family_[id.substr(0, id.find('-'))];
   if (measured_ >= kAlwaysMeasured && of_family >= kMeasuredOfFamily) return false;
-  if (BytesOf(culprit.completed) > kLargeBytes && (measured_ >= kAlwaysMeasured || measured_large_++ >= kMostMeasuredLarge)) return false;
+  if (BytesOf(culprit.completed) > kLargeBytes &&
+      (measured_ >= kAlwaysMeasured || measured_large_++ >= kMostMeasuredLarge))
+    return false;
   ++measured_;
   ++of_family;
   return true;
 }
 
-Diagnosis Diagnostician::Diagnose(TrialRun& run, const Profile& profile, const Execution& execution) {
+Diagnosis Diagnostician::Diagnose(TrialRun& run, const Profile& profile,
+                                  const Execution& execution) {
   if (run.result.verdict != Verdict::kFail) return {};
   Diagnosis diagnosis;
   if (IsSampled(run)) diagnosis.symptoms = SymptomsOf(run, profile);

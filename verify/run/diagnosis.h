@@ -11,8 +11,8 @@
 namespace lastbit {
 
 struct Diagnosis {
-  std::vector<Symptom> symptoms;  // Empty if it was not measured.
-  bool searched = false;          // The catalogue was.
+  std::vector<Symptom> symptoms;            // Empty if it was not measured.
+  bool searched = false;                    // The catalogue was.
   std::vector<std::string> fitting_faults;  // Whose replay gives the kernel's results.
 };
 

@@ -44,7 +44,8 @@ std::string FaultOf(const FailureGroup& group) {
       fits[fault].second += fault == faults.front() ? 1 : 0;
     }
   }
-  const auto best = std::ranges::max_element(fits, {}, [](const auto& entry) { return entry.second; });
+  const auto best =
+      std::ranges::max_element(fits, {}, [](const auto& entry) { return entry.second; });
   return best != fits.end() && 2 * best->second.first > searched ? best->first : "";
 }
 
@@ -54,8 +55,10 @@ std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>
   if (recurrence <= Recurrence::kAlone) return what;
   what.front() = static_cast<char>(std::tolower(static_cast<unsigned char>(what.front())));
   return (recurrence == Recurrence::kNever
-              ? "The failure does not come again in a fresh process, as with a race or uninitialised memory: "
-              : "The kernel keeps state from one call to the next, so a call that is right alone is wrong after another: ") +
+              ? "The failure does not come again in a fresh process, as with a race or "
+                "uninitialised memory: "
+              : "The kernel keeps state from one call to the next, so a call that is right alone "
+                "is wrong after another: ") +
          what;
 }
 
@@ -96,8 +99,9 @@ FailureGroup FailureLog::TakeGroup(LoggedCalls& failures) const {
   FailureGroup alike;
   std::ranges::copy_if(calls, std::back_inserter(alike.calls), is_alike);
   const Condition options = ConditionOf(alike, Proposing::kOptions);
-  std::ranges::copy(TakeIf(calls, [&](const LoggedCall* call) { return !Meets(call->observed, options); }),
-                    std::back_inserter(failures));
+  std::ranges::copy(
+      TakeIf(calls, [&](const LoggedCall* call) { return !Meets(call->observed, options); }),
+      std::back_inserter(failures));
 
   // Those that another mistake explains.
   LoggedCalls others = calls;
@@ -105,7 +109,9 @@ FailureGroup FailureLog::TakeGroup(LoggedCalls& failures) const {
   const std::optional<SymptomVote> rival = VoteOf(others);
   if (rival && rival->symptom.insight == Insight::kCause && rival->calls >= kFewestOfSecondBug &&
       4 * rival->calls >= alike.calls.size()) {
-    const auto is_rivals = [&](const LoggedCall* call) { return !is_alike(call) && HasFamilyOf(*call, rival->symptom); };
+    const auto is_rivals = [&](const LoggedCall* call) {
+      return !is_alike(call) && HasFamilyOf(*call, rival->symptom);
+    };
     std::ranges::copy(TakeIf(calls, is_rivals), std::back_inserter(failures));
   }
   return {calls};
@@ -119,24 +125,32 @@ std::vector<FailureGroup> FailureLog::Groups() {
   std::vector<FailureGroup> groups;
   for (auto& [op, failures] : by_op) {
     for (size_t count = 1; !failures.empty(); ++count)
-      groups.push_back(count < kMostGroupsOfOp ? TakeGroup(failures) : FailureGroup{std::exchange(failures, {})});
+      groups.push_back(count < kMostGroupsOfOp ? TakeGroup(failures)
+                                               : FailureGroup{std::exchange(failures, {})});
   }
   for (FailureGroup& group : groups) std::ranges::stable_sort(group.calls, {}, &LoggedCall::trial);
-  std::ranges::stable_sort(groups, std::greater(), [](const FailureGroup& group) { return group.calls.size(); });
+  std::ranges::stable_sort(groups, std::greater(),
+                           [](const FailureGroup& group) { return group.calls.size(); });
   return groups;
 }
 
-void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition, RunFinding& finding) const {
+void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition,
+                           RunFinding& finding) const {
   int64_t meeting = 0;
   for (const LoggedCall& call : calls_) {
     const bool is_other_bug = call.failed && std::ranges::count(group.calls, &call) == 0;
-    if (call.op == group.calls.front()->op && !call.is_probe && !is_other_bug) meeting += Meets(call.observed, condition) ? 1 : 0;
+    if (call.op == group.calls.front()->op && !call.is_probe && !is_other_bug)
+      meeting += Meets(call.observed, condition) ? 1 : 0;
   }
   if (meeting > 1) {
     finding.evidence.push_back(
-        condition.empty() ? Text("{} of {} cases fail so, and no simple condition tells them from the rest.", finding.cases.size(), meeting)
-                          : Text("Of the {} cases that meet the condition, {} fail.", meeting, finding.cases.size()));
-    if (meeting == std::ssize(finding.cases) && condition.empty()) finding.evidence.back() = "Every case that was judged fails so.";
+        condition.empty()
+            ? Text("{} of {} cases fail so, and no simple condition tells them from the rest.",
+                   finding.cases.size(), meeting)
+            : Text("Of the {} cases that meet the condition, {} fail.", meeting,
+                   finding.cases.size()));
+    if (meeting == std::ssize(finding.cases) && condition.empty())
+      finding.evidence.back() = "Every case that was judged fails so.";
   }
   const auto is_confirmed = [&](const Criterion& criterion) {
     const auto trust = group.trusts.find(criterion.Identity());
@@ -145,7 +159,8 @@ void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition
   Condition confirmed;
   std::ranges::copy_if(condition, std::back_inserter(confirmed), is_confirmed);
   if (confirmed.empty()) return;
-  finding.evidence.push_back(Text("{} confirmed that it fails only when {}.", Count(group.probes, "new call"),
+  finding.evidence.push_back(Text("{} confirmed that it fails only when {}.",
+                                  Count(group.probes, "new call"),
                                   ConditionText(properties_, confirmed)));
 }
 
@@ -155,19 +170,25 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
   size_t measured = 0;
   for (const LoggedCall* call : group.calls) {
     if (!call->is_probe) finding.cases.push_back(call->name);
-    if (call->saved && (smallest == nullptr || call->saved->bytes < smallest->saved->bytes)) smallest = call;
+    if (call->saved && (smallest == nullptr || call->saved->bytes < smallest->saved->bytes))
+      smallest = call;
     measured += call->diagnosis.symptoms.empty() ? 0 : 1;
   }
   const std::optional<SymptomVote> vote = VoteOf(group.calls);
-  const Condition condition = RecurrenceOf(group) <= Recurrence::kAlone ? ConditionOf(group, Proposing::kSure) : Condition();
+  const Condition condition = RecurrenceOf(group) <= Recurrence::kAlone
+                                  ? ConditionOf(group, Proposing::kSure)
+                                  : Condition();
   finding.summary = WhatText(group, vote);
   if (!condition.empty()) {
-    finding.summary += Text("; {} only when {}", group.probes > 0 ? "it fails" : "this is seen", ConditionText(properties_, condition));
+    finding.summary += Text("; {} only when {}", group.probes > 0 ? "it fails" : "this is seen",
+                            ConditionText(properties_, condition));
   }
   finding.summary += '.';
   if (vote && measured > 1) {
     finding.evidence.push_back(Text("That {} {} of the {} failed calls that were measured.",
-                                    vote->symptom.Explains() ? "gives the kernel's results, to within rounding, in" : "holds for",
+                                    vote->symptom.Explains()
+                                        ? "gives the kernel's results, to within rounding, in"
+                                        : "holds for",
                                     vote->calls, measured));
     if (!group.calls.front()->ran || vote->symptom.Family() == "call") finding.evidence.pop_back();
   }
@@ -183,8 +204,10 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
 
 Recurrence RecurrenceOf(const FailureGroup& group) {
   std::map<Recurrence, int> counts = {{Recurrence::kNotTried, 0}};
-  for (const LoggedCall* call : group.calls) counts[call->recurrence] += call->recurrence == Recurrence::kNotTried ? 0 : 1;
-  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })->first;
+  for (const LoggedCall* call : group.calls)
+    counts[call->recurrence] += call->recurrence == Recurrence::kNotTried ? 0 : 1;
+  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })
+      ->first;
 }
 
 std::string SizesText(const Case& call, const Profile& profile) {

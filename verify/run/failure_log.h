@@ -26,7 +26,7 @@ struct LoggedCall {
   std::string op;
   size_t trial = 0;
   bool is_probe = false;  // It was made to test a condition, and is no case of the run.
-  bool is_first = true;  // Of its trial.
+  bool is_first = true;   // Of its trial.
   bool failed = false;
   bool ran = true;  // To its end.
   int64_t bytes = 0;

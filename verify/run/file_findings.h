@@ -10,8 +10,8 @@ class FileFindings {
  public:
   // Explains `result` if it is a failure. A pass only helps to tell when others fail. `path` may be
   // empty.
-  void Study(const Case& source, const Profile& profile, const Execution& execution, const std::string& path,
-             CaseResult& result);
+  void Study(const Case& source, const Profile& profile, const Execution& execution,
+             const std::string& path, CaseResult& result);
 
   // What is wrong comes before what a contract could allow.
   std::vector<RunFinding> Findings();

@@ -40,7 +40,7 @@ class FileSearch final : public TraitSearch {
 }  // namespace
 
 FileTraits::Explanation FileTraits::Explain(const Case& source, const Profile& profile,
-                                           const Execution& execution, CaseResult& result) {
+                                            const Execution& execution, CaseResult& result) {
   if (result.verdict != Verdict::kFail || result.tier == Tier::kExact) return {profile};
   const std::string origin = one_kernel_ ? "" : source.String("source").value_or("");
   Declarations& declared =

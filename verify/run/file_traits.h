@@ -15,8 +15,8 @@ class FileTraits {
   explicit FileTraits(bool one_kernel = false) : one_kernel_(one_kernel) {}
 
   struct Explanation {
-    Profile in_force;           // With the traits that the kernel has shown.
-    bool is_complete = false;   // The case fails by nothing but traits.
+    Profile in_force;          // With the traits that the kernel has shown.
+    bool is_complete = false;  // The case fails by nothing but traits.
     bool wants_diagnosis = true;
   };
 

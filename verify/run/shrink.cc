@@ -14,7 +14,11 @@ class Shrinking {
  public:
   Shrinking(Kernel& kernel, const TrialRun& failed, const Profile& profile,
             const Execution& execution, std::chrono::steady_clock::time_point deadline)
-      : kernel_(kernel), failed_(failed), profile_(profile), execution_(execution), deadline_(deadline),
+      : kernel_(kernel),
+        failed_(failed),
+        profile_(profile),
+        execution_(execution),
+        deadline_(deadline),
         symptoms_(SymptomsOf(failed, profile)) {}
 
   // Goes round the shrinkers of the smallest case so far, until a whole round brings nothing.
@@ -40,7 +44,9 @@ class Shrinking {
  private:
   static const CallOutcome& Culprit(const TrialRun& run) { return run.calls[run.culprit]; }
 
-  bool IsSpent() const { return calls_ >= kMostCalls || std::chrono::steady_clock::now() > deadline_; }
+  bool IsSpent() const {
+    return calls_ >= kMostCalls || std::chrono::steady_clock::now() > deadline_;
+  }
 
   // A smaller call may meet another bug, or be too small to show what this one does.
   bool IsSameFailure(const TrialRun& run) const {
@@ -84,7 +90,8 @@ class Shrinking {
 }  // namespace
 
 std::optional<TrialRun> Shrink(Kernel& kernel, const TrialRun& failed, const Profile& profile,
-                               const Execution& execution, std::chrono::steady_clock::time_point deadline) {
+                               const Execution& execution,
+                               std::chrono::steady_clock::time_point deadline) {
   const CallOutcome& culprit = failed.calls[failed.culprit];
   if (failed.disagreed || culprit.timed_out) return std::nullopt;
   // Outside the contest's shapes a submission may fail for another reason, and rightly.

@@ -30,8 +30,10 @@ std::vector<SymptomVote> Tallied(std::span<const std::vector<Symptom>* const> sy
     SymptomVote& best = votes.emplace_back();
     for (const auto& entry : by_key[key]) {
       const Symptom& symptom = *entry.second;
-      const size_t calls = std::ranges::count_if(by_key[key], [&](const auto& other) { return other.second->Matches(symptom); });
-      if (std::pair(calls, symptom.evidence) > std::pair(best.calls, best.symptom.evidence)) best = {symptom, calls};
+      const size_t calls = std::ranges::count_if(
+          by_key[key], [&](const auto& other) { return other.second->Matches(symptom); });
+      if (std::pair(calls, symptom.evidence) > std::pair(best.calls, best.symptom.evidence))
+        best = {symptom, calls};
     }
   }
   return votes;
@@ -45,8 +47,11 @@ std::optional<SymptomVote> BestOf(const std::vector<SymptomVote>& votes, bool ex
   std::optional<SymptomVote> best;
   for (const SymptomVote& vote : votes) {
     const Insight insight = vote.symptom.insight;
-    if (vote.symptom.Explains() != explains || vote.calls < kLeastShares.at(static_cast<size_t>(insight)) * most) continue;
-    if (!best || std::pair(insight, best->calls) < std::pair(best->symptom.insight, vote.calls)) best = vote;
+    if (vote.symptom.Explains() != explains ||
+        vote.calls < kLeastShares.at(static_cast<size_t>(insight)) * most)
+      continue;
+    if (!best || std::pair(insight, best->calls) < std::pair(best->symptom.insight, vote.calls))
+      best = vote;
   }
   return best;
 }
@@ -59,10 +64,13 @@ std::optional<SymptomVote> Vote(std::span<const std::vector<Symptom>* const> sym
   const std::optional<SymptomVote> description = BestOf(votes, false);
   if (!explanation || !description) return explanation ? explanation : description;
   const auto has_numbers = [](const std::vector<Symptom>* own) {
-    return std::ranges::any_of(*own, [](const Symptom& symptom) { return symptom.Family() != "nan" && symptom.Family() != "zeros"; });
+    return std::ranges::any_of(*own, [](const Symptom& symptom) {
+      return symptom.Family() != "nan" && symptom.Family() != "zeros";
+    });
   };
-  const bool is_believed = explanation->calls >= kLeastExplained * std::ranges::count_if(symptoms, has_numbers) &&
-                           (explanation->calls > 1 || description->calls < 4);
+  const bool is_believed =
+      explanation->calls >= kLeastExplained * std::ranges::count_if(symptoms, has_numbers) &&
+      (explanation->calls > 1 || description->calls < 4);
   return is_believed ? explanation : description;
 }
 

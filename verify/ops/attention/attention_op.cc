@@ -13,10 +13,10 @@
 #include "verify/ops/attention/fields.h"
 #include "verify/ops/attention/live/calling_convention.h"
 #include "verify/ops/attention/suite/suite.h"
+#include "verify/ops/attention/symptoms/attention_failures.h"
 #include "verify/ops/attention/traits/attention_traits.h"
 #include "verify/ops/attention/traits/error_study.h"
 #include "verify/profile/profile.h"
-#include "verify/ops/attention/symptoms/attention_failures.h"
 
 namespace lastbit {
 namespace {

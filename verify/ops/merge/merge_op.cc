@@ -4,11 +4,11 @@
 #include "verify/engine/exclusion.h"
 #include "verify/ops/attention/fields.h"
 #include "verify/ops/merge/budget.h"
+#include "verify/ops/merge/merge_symptoms.h"
 #include "verify/ops/merge/merge_traits.h"
 #include "verify/ops/merge/trials.h"
 #include "verify/ops/registry.h"
 #include "verify/profile/profile.h"
-#include "verify/ops/merge/merge_symptoms.h"
 
 namespace lastbit {
 namespace {
@@ -86,6 +86,7 @@ Step MergeStep() {
   JudgeAndExpectWith(JudgeMerge, step);
   step.measure = MergeSymptoms;
   step.families = MergeFamilies();
+  step.sizes = MergeSizes();
   step.faults = MergeFaults();
   step.traits = &MergeTraitModel();
   return step;

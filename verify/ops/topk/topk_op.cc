@@ -8,9 +8,9 @@
 #include "verify/ops/indexer/budget.h"
 #include "verify/ops/indexer/trials.h"
 #include "verify/ops/registry.h"
+#include "verify/ops/topk/topk_symptoms.h"
 #include "verify/ops/topk/trials.h"
 #include "verify/profile/profile.h"
-#include "verify/ops/topk/topk_symptoms.h"
 
 namespace lastbit {
 namespace {
@@ -187,6 +187,7 @@ Step TopkStep() {
   step.measure = TopkSymptoms;
   step.is_usual = HasForwardSpans;
   step.families = TopkFamilies();
+  step.sizes = TopkSizes();
   step.faults = TopkFaults();
   return step;
 }

@@ -40,8 +40,9 @@ std::string FailingRowsText(const CallContext& context, std::span<const float> r
   }
   if (failed == 0) return "";
   if (failed == problem.Rows()) return "Every row fails.";
-  return Text("The failing rows, {} of {}, are in {}{} {}. Their lengths: {}.", failed, problem.Rows(),
-              problem.sparse ? "token" : "request", requests.size() > 1 ? "s" : "", ListText(requests), ListText(lengths));
+  return Text("The failing rows, {} of {}, are in {}{} {}. Their lengths: {}.", failed,
+              problem.Rows(), problem.sparse ? "token" : "request", requests.size() > 1 ? "s" : "",
+              ListText(requests), ListText(lengths));
 }
 
 }  // namespace lastbit

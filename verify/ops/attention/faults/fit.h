@@ -42,7 +42,9 @@ class Fit {
   bool IsConvincing() const { return IsComplete() && has_numbers_ && !IsWithinNoise(); }
 
   // The outputs of the failing rows are matched to rounding noise, and not by chance.
-  bool IsClose() const { return out_.unexplained + out_.loose == 0 && (exact_ || gross_ || IsMuchNearer()); }
+  bool IsClose() const {
+    return out_.unexplained + out_.loose == 0 && (exact_ || gross_ || IsMuchNearer());
+  }
 
   bool IsContradicted() const;
 

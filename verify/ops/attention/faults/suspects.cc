@@ -129,9 +129,11 @@ class Search {
         sample_.emplace_back(context, stored, contract, tile, row_ratios);
     }
     correct_.resize(sample_.size());
-    const int64_t allowance = sample_.front().tile.length > kLongRow ? kAllowanceOfLongRows : kAllowance;
+    const int64_t allowance =
+        sample_.front().tile.length > kLongRow ? kAllowanceOfLongRows : kAllowance;
     const int64_t cost = context.problem.query_format.Bits() == 8 ? kCostOfFp8 : 1;
-    memo_.keys_left = std::llround(failure.effort * static_cast<double>(allowance) / static_cast<double>(cost));
+    memo_.keys_left =
+        std::llround(failure.effort * static_cast<double>(allowance) / static_cast<double>(cost));
   }
 
   // With the context's own recipe, or with another structure for the faults that it matters to.

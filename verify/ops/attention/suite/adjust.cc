@@ -28,7 +28,11 @@ bool Remove(std::string_view name, Scenario& scenario) {
       {"window", [&] { rules.window_left = kNoWindow; }},
       {"right window", [&] { rules.window_right = kNoWindow; }},
       {"softcap", [&] { rules.softcap = 0; }},
-      {"alibi", [&] { rules.steepest_slope = 0; rules.usual_slopes = false; }},
+      {"alibi",
+       [&] {
+         rules.steepest_slope = 0;
+         rules.usual_slopes = false;
+       }},
       {"bias", [&] { rules.bias = Bias::kNone; }},
       {"mask", [&] { rules.mask = Mask::kNone; }},
       {"chunk", [&] { rules.chunk = 0; }},
@@ -37,16 +41,25 @@ bool Remove(std::string_view name, Scenario& scenario) {
       {"second cache", [&] { scenario.extra_page_size = 0; }},
       {"fp8 output", [&] { scenario.fp8_out_range = 0; }},
       {"many scales", [&] { scenario.scale_form = ScaleForm::kTensor; }},
+      {"page 0", [&] { scenario.page_order = PageOrder::kShuffledInside; }},
       {"q strides", [&] { scenario.query_layout = QueryLayout::kPacked; }},
-      {"kv strides", [&] { scenario.cache_layout = CacheLayout::kPacked; scenario.interleaved_layers = false; }},
+      {"kv strides",
+       [&] {
+         scenario.cache_layout = CacheLayout::kPacked;
+         scenario.interleaved_layers = false;
+       }},
       {"infinite sink", [&] { scenario.sinks = std::min(scenario.sinks, Sinks::kNearLse); }},
-      {"nan", [&] { scenario.unused = Unused::kDecoy; rules.unseen = std::min(rules.unseen, Unseen::kDecoys); }}};
+      {"nan", [&] {
+         scenario.unused = Unused::kDecoy;
+         rules.unseen = std::min(rules.unseen, Unseen::kDecoys);
+       }}};
   const auto found = removals.find(name);
   if (found != removals.end()) found->second();
   return found != removals.end();
 }
 
-bool SetTypes(std::string_view name, bool wanted, const ScenarioLimits& limits, Scenario& scenario) {
+bool SetTypes(std::string_view name, bool wanted, const ScenarioLimits& limits,
+              Scenario& scenario) {
   const auto has = [&](const Types& types) {
     if (name == "quantised") return types.cache != "bf16" && types.cache != "fp16";
     return name == Text("queries {}", types.query.name) || name == "cache " + types.cache;
@@ -68,7 +81,8 @@ bool SetHeads(int64_t heads, int64_t kv_heads, const Abilities& kernel, Scenario
 
 bool SetWidth(int64_t width, const Abilities& kernel, Scenario& scenario) {
   const std::vector<int64_t> usual = {64, 80, 96, 128, 192, 256, 512};
-  if (scenario.key_width == 0 || !IsListed(kernel.head_dims.empty() ? usual : kernel.head_dims, width))
+  if (scenario.key_width == 0 ||
+      !IsListed(kernel.head_dims.empty() ? usual : kernel.head_dims, width))
     return false;
   if (scenario.value_width == scenario.key_width) scenario.value_width = static_cast<int>(width);
   scenario.key_width = static_cast<int>(width);
@@ -82,20 +96,24 @@ void SetRequests(int64_t count, Scenario& scenario) {
   for (int64_t i = 0; i < count; ++i) scenario.lengths.push_back(lengths[i % lengths.size()]);
 }
 
-bool SetCount(std::string_view name, int64_t count, const ScenarioLimits& limits, Scenario& scenario) {
+bool SetCount(std::string_view name, int64_t count, const ScenarioLimits& limits,
+              Scenario& scenario) {
   const Abilities& kernel = limits.kernel;
   const int64_t group = scenario.heads / scenario.kv_heads;
   const bool one_to_one = scenario.expanded && group == 1;
   const bool has_kv_heads = scenario.separate || scenario.kv_heads > 1;
   if (count < 0) return false;
-  if (name == "heads") return SetHeads(count, one_to_one ? count : scenario.kv_heads, kernel, scenario);
-  if (name == "group") return has_kv_heads && SetHeads(count * scenario.kv_heads, scenario.kv_heads, kernel, scenario);
+  if (name == "heads")
+    return SetHeads(count, one_to_one ? count : scenario.kv_heads, kernel, scenario);
+  if (name == "group")
+    return has_kv_heads && SetHeads(count * scenario.kv_heads, scenario.kv_heads, kernel, scenario);
   if (name == "kv heads") return has_kv_heads && SetHeads(count * group, count, kernel, scenario);
   if (name == "width") return SetWidth(count, kernel, scenario);
   if (name == "keys") {
     std::ranges::fill(scenario.lengths, count);
   } else if (name == "pages" && !scenario.top_k) {
-    std::ranges::fill(scenario.lengths, std::max<int64_t>(count * scenario.page_size - scenario.page_size / 4, 0));
+    std::ranges::fill(scenario.lengths,
+                      std::max<int64_t>(count * scenario.page_size - scenario.page_size / 4, 0));
   } else if (name == "queries" && count > 0 && (count == 1 || limits.several_queries)) {
     scenario.tokens = {count};
   } else if (name == "requests" && count > 0) {

@@ -70,7 +70,8 @@ Planner::Planner(const Abilities& abilities, const Contract& contract, SuiteSize
       size_(size),
       seed_(seed),
       types_(TypesOf(abilities)),
-      limits_(std::make_shared<ScenarioLimits>(ScenarioLimits{abilities, types_, TakesSeveralQueries()})) {
+      limits_(std::make_shared<ScenarioLimits>(
+          ScenarioLimits{abilities, types_, TakesSeveralQueries()})) {
   if (!Latent() && !abilities.head_dims.empty() && abilities.head_dims.front() < kNarrowestKey) {
     Refuse("the suite needs heads of at least {} values, but --head-dims or the profile names {}",
            kNarrowestKey, abilities.head_dims.front());
@@ -216,6 +217,10 @@ void Planner::Fit(Scenario& scenario) const {
 
 void Planner::Add(const Draft& draft) {
   Add(draft.id, {draft.scenario}, CallMode::kFresh, Agreement::kNone);
+}
+
+void Planner::Add(const Draft& draft, int edition) {
+  Add(draft.id, {draft.scenario}, CallMode::kFresh, Agreement::kNone).edition = edition;
 }
 
 Trial& Planner::Add(const std::string& id, std::vector<Scenario> calls, CallMode mode,

@@ -10,7 +10,7 @@ namespace lastbit {
 namespace symptoms {
 namespace {
 
-constexpr size_t kMostRows = 8;          // Of each sort.
+constexpr size_t kMostRows = 8;               // Of each sort.
 constexpr int64_t kMostStudiedKeys = 12'000;  // Over all rows of a sort, but for the first few.
 constexpr size_t kFewestRows = 3;
 constexpr int64_t kLongestStudied = 1 << 20;
@@ -19,7 +19,8 @@ enum class Content { kNumbers, kBroken, kZeros };
 
 // The failed rows that were sampled, by what they hold. Those of a few dozen keys come first: they
 // tell the most for the work.
-std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader, std::span<const float> row_ratios) {
+std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader,
+                                                     std::span<const float> row_ratios) {
   const AttentionProblem& problem = reader.Problem();
   const CallFacts sample(row_ratios, problem.Rows());
   std::vector<std::pair<double, int64_t>> ranked;
@@ -30,7 +31,8 @@ std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader, st
     const int64_t length = problem.requests[request].length;
     if (!(row_ratios[row] > 1) || length > kLongestStudied) continue;
     const double unlike = std::fabs(std::log2((static_cast<double>(length) + 0.5) / 100));
-    ranked.emplace_back(unlike + 1.5 * of_request[request]++ + 0.5 * of_head[row % problem.heads]++, row);
+    ranked.emplace_back(unlike + 1.5 * of_request[request]++ + 0.5 * of_head[row % problem.heads]++,
+                        row);
   }
   std::ranges::sort(ranked);
   std::map<Content, std::vector<int64_t>> rows;
@@ -38,7 +40,10 @@ std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader, st
   for (const auto& [rank, row] : ranked) {
     reader.Outputs().out.ReadElements(row, out);
     const float largest = LargestMagnitude(out);
-    rows[std::isinf(largest) ? Content::kBroken : largest == 0 ? Content::kZeros : Content::kNumbers].push_back(row);
+    rows[std::isinf(largest) ? Content::kBroken
+         : largest == 0      ? Content::kZeros
+                             : Content::kNumbers]
+        .push_back(row);
   }
   return rows;
 }
@@ -49,7 +54,8 @@ std::vector<Row> ReadSome(RowReader& reader, std::span<const int64_t> indices, s
   int64_t keys = 0;
   for (const int64_t index : indices) {
     const int64_t length = problem.requests[reader.RequestOf(index / problem.heads)].length;
-    const bool is_needed = rows.empty() || (rows.size() < kFewestRows && length <= 2 * rows.front().length);
+    const bool is_needed =
+        rows.empty() || (rows.size() < kFewestRows && length <= 2 * rows.front().length);
     if (rows.size() == most || (keys + length > kMostStudiedKeys && !is_needed)) continue;
     keys += length;
     rows.push_back(reader.Read(index));
@@ -81,7 +87,9 @@ std::vector<Symptom> MeasureRows(RowReader& reader, std::span<const float> row_r
     (row.error > 0 ? zeros : finite).push_back(std::move(row));
 
   std::vector<Symptom> symptoms;
-  const auto add = [&](std::vector<Symptom> more) { std::ranges::move(more, std::back_inserter(symptoms)); };
+  const auto add = [&](std::vector<Symptom> more) {
+    std::ranges::move(more, std::back_inserter(symptoms));
+  };
   const auto is_right = [](const Row& row) { return row.error <= kRounding; };
   const auto has_wrong_lse = [&](const Row& row) { return LseError(reader, row) != 0; };
   if (!std::ranges::all_of(finite, is_right)) {
@@ -109,19 +117,24 @@ std::vector<Symptom> MeasureRows(RowReader& reader, std::span<const float> row_r
 
 class AttentionFailures final : public FailureModel {
  public:
-  std::vector<Symptom> Measure(const Case& failed, const CaseResult& result, const Profile& profile) const override {
+  std::vector<Symptom> Measure(const Case& failed, const CaseResult& result,
+                               const Profile& profile) const override {
     RowReader reader(failed, profile.contract, result.dequantization);
     if (std::ssize(result.row_ratios) != reader.Problem().Rows()) return {};
     std::vector<Symptom> symptoms = MeasureRows(reader, result.row_ratios);
     // Bits may differ from a recipe's where nothing is wrong beyond rounding.
     if (result.tier == Tier::kExact) {
-      std::erase_if(symptoms, [](const Symptom& symptom) { return symptom.key.ends_with("/noisy") || symptom.key == "wrong/any"; });
+      std::erase_if(symptoms, [](const Symptom& symptom) {
+        return symptom.key.ends_with("/noisy") || symptom.key == "wrong/any";
+      });
     }
     return symptoms;
   }
 
-  CallFacts FactsOf(const Case& call, const CaseResult& result, const Profile& profile) const override {
-    return AttentionFacts(call, ResolveAttention(call, profile.contract.conventions), result.row_ratios);
+  CallFacts FactsOf(const Case& call, const CaseResult& result,
+                    const Profile& profile) const override {
+    return AttentionFacts(call, ResolveAttention(call, profile.contract.conventions),
+                          result.row_ratios);
   }
 
   std::vector<Simplification> Simplifications(const Case& failed, const CaseResult& result,
@@ -130,13 +143,17 @@ class AttentionFailures final : public FailureModel {
     // The shortest request that fails, or with no row to go by, the longest.
     const Request* chosen = nullptr;
     for (const Request& request : problem.requests) {
-      const auto rows = result.row_ratios.begin() + (result.row_ratios.empty() ? 0 : request.first_token * problem.heads);
-      const bool fails = !result.row_ratios.empty() &&
-                         std::any_of(rows, rows + request.tokens * problem.heads, [](float ratio) { return ratio > 1; });
+      const auto rows = result.row_ratios.begin() +
+                        (result.row_ratios.empty() ? 0 : request.first_token * problem.heads);
+      const bool fails =
+          !result.row_ratios.empty() && std::any_of(rows, rows + request.tokens * problem.heads,
+                                                    [](float ratio) { return ratio > 1; });
       if (fails && (chosen == nullptr || request.length < chosen->length)) chosen = &request;
     }
-    if (chosen == nullptr) chosen = &*std::ranges::max_element(problem.requests, {}, &Request::length);
-    const auto keys = static_cast<double>(chosen->length - std::ranges::count(chosen->page_starts, kNoKey));
+    if (chosen == nullptr)
+      chosen = &*std::ranges::max_element(problem.requests, {}, &Request::length);
+    const auto keys =
+        static_cast<double>(chosen->length - std::ranges::count(chosen->page_starts, kNoKey));
     const Adjustments alike = {{"keys", keys}, {"queries", static_cast<double>(chosen->tokens)}};
     Adjustments alone = alike;
     alone.insert(alone.begin(), {"requests", 1});

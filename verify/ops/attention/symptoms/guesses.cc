@@ -15,7 +15,8 @@ constexpr int kGoldenSteps = 18;
 bool Guesses::CanTestFits() const {
   int64_t free_weights = 0;
   for (const Row& row : rows_) free_weights += std::max<int64_t>(row.weighty - 1, 0);
-  return free_weights >= 8 || std::ranges::any_of(rows_, [](const Row& row) { return row.seen > 16; });
+  return free_weights >= 8 ||
+         std::ranges::any_of(rows_, [](const Row& row) { return row.seen > 16; });
 }
 
 std::optional<double> Guesses::Test(const Misfit& misfit_of, double share) const {
@@ -34,7 +35,8 @@ std::optional<double> Guesses::Test(const Misfit& misfit_of, double share) const
   }
   if (!(squares < share * share * error_squares)) return std::nullopt;
   // A guess that leaves a row unexplained ranks behind one that leaves none.
-  return std::sqrt(squares / static_cast<double>(rows_.size() - misses)) + static_cast<double>(misses);
+  return std::sqrt(squares / static_cast<double>(rows_.size() - misses)) +
+         static_cast<double>(misses);
 }
 
 void Guesses::Add(double misfit, std::string key, Insight insight, std::string text, double size) {
@@ -44,7 +46,8 @@ void Guesses::Add(double misfit, std::string key, Insight insight, std::string t
 }
 
 bool Guesses::Try(std::string key, std::string text, const Prediction& predict) {
-  const std::optional<double> misfit = Test([&](const Row& row) { return row.Misfit(predict(row)); });
+  const std::optional<double> misfit =
+      Test([&](const Row& row) { return row.Misfit(predict(row)); });
   if (misfit) Add(*misfit, std::move(key), Insight::kCause, std::move(text));
   return misfit.has_value();
 }

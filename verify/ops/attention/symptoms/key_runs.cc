@@ -10,7 +10,8 @@ constexpr double kGoodFit = 0.8;
 
 class RunFitter {
  public:
-  RunFitter(const Row& row, const RunSums& sums) : row_(row), sums_(sums), columns_(row.out.size()) {
+  RunFitter(const Row& row, const RunSums& sums)
+      : row_(row), sums_(sums), columns_(row.out.size()) {
     for (size_t column = 0; column < columns_; ++column) {
       unit_.push_back(std::sqrt(row.precision[column]));
       target_.push_back(row.out[column] * unit_.back());
@@ -22,7 +23,8 @@ class RunFitter {
   KeyRuns Fit() {
     KeyRuns runs = Solve({row_.band.begin, row_.band.end});
     // With about as many runs as keys or channels, anything would fit.
-    const size_t most = std::min<int64_t>({kMostEdges, row_.seen / 3 + 2, row_.lit_columns / 3 + 2});
+    const size_t most =
+        std::min<int64_t>({kMostEdges, row_.seen / 3 + 2, row_.lit_columns / 3 + 2});
     while (runs.misfit > kGoodFit && runs.edges.size() < most) {
       KeyRuns next = Solve(WithBestCut(runs));
       for (int round = 0; round < 2; ++round) next = Solve(WithEdgesMoved(next));
@@ -125,7 +127,10 @@ class RunFitter {
 }  // namespace
 
 RunSums::RunSums(const Row& row)
-    : band_(row.band), columns_(row.out.size()), weights_(1), outputs_((band_.Size() + 1) * columns_) {
+    : band_(row.band),
+      columns_(row.out.size()),
+      weights_(1),
+      outputs_((band_.Size() + 1) * columns_) {
   for (int64_t key = band_.begin; key < band_.end; ++key) {
     const double weight = row.weights[key];
     const float* value = row.list->Value(key);
@@ -139,7 +144,8 @@ RunSums::RunSums(const Row& row)
 void RunSums::AddOutput(KeyRange run, double factor, Numbers& sum) const {
   const double* from = OutputBefore(run.begin);
   const double* to = OutputBefore(run.end);
-  for (size_t column = 0; column < columns_; ++column) sum[column] += factor * (to[column] - from[column]);
+  for (size_t column = 0; column < columns_; ++column)
+    sum[column] += factor * (to[column] - from[column]);
 }
 
 KeyRuns FitRuns(const Row& row, const RunSums& sums) { return RunFitter(row, sums).Fit(); }

@@ -10,7 +10,9 @@ class RunSums {
  public:
   explicit RunSums(const Row& row);
 
-  double Weight(KeyRange run) const { return weights_[Place(run.end)] - weights_[Place(run.begin)]; }
+  double Weight(KeyRange run) const {
+    return weights_[Place(run.end)] - weights_[Place(run.begin)];
+  }
   void AddOutput(KeyRange run, double factor, Numbers& sum) const;
   // Over the keys before `key`.
   const double* OutputBefore(int64_t key) const { return &outputs_[Place(key) * columns_]; }

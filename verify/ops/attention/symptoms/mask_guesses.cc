@@ -16,13 +16,15 @@ Numbers WithHiddenKeys(const Row& row, const std::function<double(double)>& hide
 }
 
 void GuessHiddenScores(Guesses& guesses) {
-  guesses.Try("keys/masked with 0", "Hidden keys get a score of 0 instead of -inf, and so have weight",
+  guesses.Try("keys/masked with 0",
+              "Hidden keys get a score of 0 instead of -inf, and so have weight",
               [](const Row& row) { return WithHiddenKeys(row, [](double) { return 0; }); });
   if (const double cap = guesses.Problem().score.softcap; cap > 0) {
-    guesses.Try("keys/masked before cap",
-                "The mask is applied before the soft cap, which turns -inf into -softcap, so hidden "
-                "keys have weight",
-                [&](const Row& row) { return WithHiddenKeys(row, [&](double) { return -cap; }); });
+    guesses.Try(
+        "keys/masked before cap",
+        "The mask is applied before the soft cap, which turns -inf into -softcap, so hidden "
+        "keys have weight",
+        [&](const Row& row) { return WithHiddenKeys(row, [&](double) { return -cap; }); });
   }
   const auto sizes = [](const Row& /*row*/) {
     return std::vector<int64_t>{100, 1000, 10'000, 30'000, 50'000, 65'504, 100'000};
@@ -38,7 +40,8 @@ void GuessHiddenScores(Guesses& guesses) {
         }
         // With no mask at all, the same keys may take the weight.
         return row.Misfit(WithHiddenKeys(row, std::identity())) <= kRounding &&
-                       std::fabs(row.top) < 100 && *std::ranges::max_element(row.scores) < row.top + 100
+                       std::fabs(row.top) < 100 &&
+                       *std::ranges::max_element(row.scores) < row.top + 100
                    ? INFINITY
                    : best;
       },
@@ -69,16 +72,19 @@ void GuessCustomMask(Guesses& guesses) {
               under([](const Row& /*row*/, int64_t /*key*/) { return false; }));
   guesses.Try("keys/mask inverted", "The mask is inverted: only keys that it hides have weight",
               under([&](const Row& row, int64_t key) { return !masks(row, row.token, key); }));
-  guesses.Try("keys/mask by query",
-              "The mask's row is chosen by a query's index within its request, not within the batch",
-              under([&](const Row& row, int64_t key) { return masks(row, row.query, key); }));
-  guesses.Try("keys/mask of first", "Every query of a request gets the mask of its first query",
-              under([&](const Row& row, int64_t key) { return masks(row, row.token - row.query, key); }));
+  guesses.Try(
+      "keys/mask by query",
+      "The mask's row is chosen by a query's index within its request, not within the batch",
+      under([&](const Row& row, int64_t key) { return masks(row, row.query, key); }));
+  guesses.Try(
+      "keys/mask of first", "Every query of a request gets the mask of its first query",
+      under([&](const Row& row, int64_t key) { return masks(row, row.token - row.query, key); }));
   guesses.Try("keys/mask transposed", "The mask among a request's queries is transposed",
               under([&](const Row& row, int64_t key) {
                 const int64_t other = key - context(row);
-                return other < 0 ? masks(row, row.token, key)
-                                 : masks(row, row.token - row.query + other, context(row) + row.query);
+                return other < 0
+                           ? masks(row, row.token, key)
+                           : masks(row, row.token - row.query + other, context(row) + row.query);
               }));
   guesses.Try("keys/mask on new keys",
               "The mask is applied only to the queries' own keys, not to the context before them",
@@ -87,12 +93,16 @@ void GuessCustomMask(Guesses& guesses) {
               }));
   guesses.Try("keys/mask without context",
               "The mask's columns count from the first query, not from the first key",
-              under([&](const Row& row, int64_t key) { return masks(row, row.token, key - context(row)); }));
+              under([&](const Row& row, int64_t key) {
+                return masks(row, row.token, key - context(row));
+              }));
   for (const int64_t step : {-1, 1}) {
-    guesses.Try("keys/mask of neighbour", "A query gets the mask of the query next to it",
-                under([&](const Row& row, int64_t key) { return masks(row, row.token + step, key); }));
-    guesses.Try("keys/mask shifted", "The mask is shifted by one key",
-                under([&](const Row& row, int64_t key) { return masks(row, row.token, key + step); }));
+    guesses.Try(
+        "keys/mask of neighbour", "A query gets the mask of the query next to it",
+        under([&](const Row& row, int64_t key) { return masks(row, row.token + step, key); }));
+    guesses.Try(
+        "keys/mask shifted", "The mask is shifted by one key",
+        under([&](const Row& row, int64_t key) { return masks(row, row.token, key + step); }));
   }
   guesses.Try("keys/mask alone", "With a mask, the causal limit or the window is not applied",
               [](const Row& row) {
@@ -109,14 +119,16 @@ void GuessMasks(Guesses& guesses) {
     return;
   GuessHiddenScores(guesses);
   for (const int64_t step : {-1, 1}) {
-    guesses.Try(Text("keys/position {}", step),
-                Text("A query's position is one too {}, so its window and causal limit both move",
-                     step > 0 ? "large" : "small"),
-                [&](const Row& row) {
-                  if (row.band.begin == 0) return Numbers();
-                  const KeyRange moved = {row.band.begin + step, std::min(row.band.end + step, row.length)};
-                  return row.Mix(row.Softmax(moved, [&](int64_t key) { return row.scores[key]; }, row.sink));
-                });
+    guesses.Try(
+        Text("keys/position {}", step),
+        Text("A query's position is one too {}, so its window and causal limit both move",
+             step > 0 ? "large" : "small"),
+        [&](const Row& row) {
+          if (row.band.begin == 0) return Numbers();
+          const KeyRange moved = {row.band.begin + step, std::min(row.band.end + step, row.length)};
+          return row.Mix(row.Softmax(
+              moved, [&](int64_t key) { return row.scores[key]; }, row.sink));
+        });
   }
 }
 

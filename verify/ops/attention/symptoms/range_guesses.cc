@@ -23,7 +23,8 @@ Numbers MisfitsByEdge(const Row& row, Edge edge) {
   double misfit = misfits[place] = row.Misfit(sum);
   for (place += step; place >= 0 && place <= row.list->Size(); place += step) {
     const int64_t key = edge == Edge::kEnd ? place - 1 : place;
-    if (row.list->IsSpoilt(key) && row.problem->visibility.mask.At(row.token, row.head, key, 1) != 0)
+    if (row.list->IsSpoilt(key) &&
+        row.problem->visibility.mask.At(row.token, row.head, key, 1) != 0)
       break;
     const double score = row.scores[key];
     if (score > top - 40) {
@@ -101,7 +102,9 @@ class EdgeGuesses {
   std::string Key(const std::string& form) const {
     return Text("keys/{} {}", edge_ == Edge::kEnd ? "end" : "begin", form);
   }
-  int64_t Right(const Row& row) const { return edge_ == Edge::kEnd ? row.band.end : row.band.begin; }
+  int64_t Right(const Row& row) const {
+    return edge_ == Edge::kEnd ? row.band.end : row.band.begin;
+  }
   int64_t Clamped(const Row& row, int64_t place) const {
     return edge_ == Edge::kEnd ? std::max(place, row.band.begin)
                                : std::clamp<int64_t>(place, 0, row.band.end);
@@ -145,16 +148,18 @@ void GuessLostEnd(EdgeGuesses& end, int64_t page_size) {
             [&](const Row& row) { return cut_to(row, RoundedDown(row.length - 1, page_size)); });
   }
   const auto try_multiple = [&](int64_t unit, std::string_view as_when) {
-    end.Try(Text("multiple {}", unit),
-            Text("Keys past the last whole multiple of {} have no weight, as when {}", unit, as_when),
-            [&](const Row& row) { return cut_to(row, RoundedDown(row.length, unit)); });
+    end.Try(
+        Text("multiple {}", unit),
+        Text("Keys past the last whole multiple of {} have no weight, as when {}", unit, as_when),
+        [&](const Row& row) { return cut_to(row, RoundedDown(row.length, unit)); });
   };
   for (const int64_t tile : kUsualTiles) {
     try_multiple(tile, "a count of tiles or splits is rounded down");
     end.Try(Text("row multiple {}", tile),
             Text("Keys past a query's last whole tile of {} have no weight", tile),
             [&](const Row& row) { return RoundedDown(row.band.end, tile); });
-    end.Try(Text("last tile {}", tile), Text("The keys of the last tile of {} have no weight", tile),
+    end.Try(Text("last tile {}", tile),
+            Text("The keys of the last tile of {} have no weight", tile),
             [&](const Row& row) { return cut_to(row, RoundedDown(row.length - 1, tile)); });
   }
   for (const int64_t splits : {8, 7, 6, 5, 4, 3, 2})
@@ -193,11 +198,12 @@ void GuessFurtherEnd(EdgeGuesses& end, const AttentionProblem& problem, int64_t 
             [&](const Row& row) { return std::min(RoundedUp(row.band.end, tile), row.length); });
   }
   const auto try_length = [&](const char* whose, const std::function<int64_t(int64_t)>& other) {
-    end.Try(whose, Text("A request is given the length of the {} request", whose), [&](const Row& row) {
-      const int64_t request = other(row.request);
-      const bool exists = request >= 0 && request < std::ssize(problem.requests);
-      return exists ? EndIfLength(row, problem.requests[request].length) : row.band.end;
-    });
+    end.Try(whose, Text("A request is given the length of the {} request", whose),
+            [&](const Row& row) {
+              const int64_t request = other(row.request);
+              const bool exists = request >= 0 && request < std::ssize(problem.requests);
+              return exists ? EndIfLength(row, problem.requests[request].length) : row.band.end;
+            });
   };
   try_length("first", [](int64_t /*request*/) { return 0; });
   try_length("previous", [](int64_t request) { return request - 1; });
@@ -220,10 +226,14 @@ void GuessWindowBegin(EdgeGuesses& begin, int64_t window, int64_t page_size) {
             "The window counts from a query's index, not from its position after the context",
             [&](const Row& row) { return row.query - window; });
   const auto try_unit = [&](const std::string& unit, int64_t size) {
-    begin.Try("down " + unit, Text("The window's left edge is rounded down to {}, so keys behind it have weight", unit),
-              [&](const Row& row) { return RoundedDown(row.band.begin, size); });
-    begin.Try("up " + unit, Text("The window's left edge is rounded up to {}, so its first keys have no weight", unit),
-              [&](const Row& row) { return RoundedUp(row.band.begin, size); });
+    begin.Try(
+        "down " + unit,
+        Text("The window's left edge is rounded down to {}, so keys behind it have weight", unit),
+        [&](const Row& row) { return RoundedDown(row.band.begin, size); });
+    begin.Try(
+        "up " + unit,
+        Text("The window's left edge is rounded up to {}, so its first keys have no weight", unit),
+        [&](const Row& row) { return RoundedUp(row.band.begin, size); });
   };
   if (page_size > 1) try_unit("a whole page", page_size);
   for (const int64_t tile : kUsualTiles) try_unit(Text("a multiple of {}", tile), tile);
@@ -232,7 +242,8 @@ void GuessWindowBegin(EdgeGuesses& begin, int64_t window, int64_t page_size) {
 void GuessLostBegin(EdgeGuesses& begin, int64_t page_size) {
   const auto from = [](const Row& row, int64_t key) { return std::max(row.band.begin, key); };
   begin.Try("first", "The first key has no weight", [&](const Row& row) { return from(row, 1); });
-  begin.Try("context", "The keys before a request's first query, its cached context, have no weight",
+  begin.Try("context",
+            "The keys before a request's first query, its cached context, have no weight",
             [&](const Row& row) { return from(row, row.length - row.queries); });
   if (const int64_t first = begin.BestCount(from); first > 1) {
     begin.Try(Text("below {}", first), Text("Keys below {} have no weight", first),
@@ -242,7 +253,8 @@ void GuessLostBegin(EdgeGuesses& begin, int64_t page_size) {
             [&](const Row& row) { return from(row, page_size); });
   const auto last = [&](const Row& row, int64_t count) { return from(row, row.band.end - count); };
   if (const int64_t count = begin.BestCount(last); count > 0) {
-    begin.Try(Text("last {}", count), Text("A row gives weight only to its last {}", Count(count, "key")),
+    begin.Try(Text("last {}", count),
+              Text("A row gives weight only to its last {}", Count(count, "key")),
               [&](const Row& row) { return last(row, count); });
   }
 }

@@ -166,7 +166,8 @@ Row RowReader::Reference(int64_t index, int columns) {
     row.weighty += weight > 1e-3 ? 1 : 0;
   }
   row.lse = row.top + std::log(sum);
-  row.weights = row.Softmax(row.band, [&](int64_t key) { return row.scores[key]; }, row.sink);
+  row.weights = row.Softmax(
+      row.band, [&](int64_t key) { return row.scores[key]; }, row.sink);
   row.reference = row.Mix(row.weights);
   return row;
 }
@@ -204,9 +205,10 @@ void RowReader::AddPrecision(Row& row) const {
   const Format& stored = problem_.fp8_out ? problem_.fp8_out->format : problem_.out_format;
   const double smallest = stored.HalfUlp(0) * (problem_.fp8_out ? problem_.fp8_out->scale : 1);
   const double of_output = 2 * std::pow(stored.UnitRoundoff(), 2) / 3;
-  const double of_weights =
-      std::pow(std::max(weight_format_.UnitRoundoff(), 0x1p-11), 2) / 3 + std::pow(row.score_noise, 2);
-  const double floor = 1e-3 * of_weights * (squares > 0 ? squares : expected) / lit + smallest * smallest;
+  const double of_weights = std::pow(std::max(weight_format_.UnitRoundoff(), 0x1p-11), 2) / 3 +
+                            std::pow(row.score_noise, 2);
+  const double floor =
+      1e-3 * of_weights * (squares > 0 ? squares : expected) / lit + smallest * smallest;
   for (size_t column = 0; column < columns; ++column) {
     const double variance = of_output * own[column] + floor + growth * underflow[column] +
                             of_weights * (own[column] + growth * keywise[column]);
@@ -215,7 +217,8 @@ void RowReader::AddPrecision(Row& row) const {
 }
 
 Row RowReader::Read(int64_t index) {
-  const auto length = static_cast<uint64_t>(problem_.requests[RequestOf(index / problem_.heads)].length);
+  const auto length =
+      static_cast<uint64_t>(problem_.requests[RequestOf(index / problem_.heads)].length);
   const auto affordable = static_cast<int>(std::bit_floor(kMostValueElements / (length + 1)));
   Row row = Reference(index, std::min(std::max(affordable, kFewestColumns), problem_.value_width));
   row.channels.resize(problem_.value_width);

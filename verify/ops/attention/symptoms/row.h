@@ -20,7 +20,9 @@ struct Row {
   double Alibi(int64_t key) const { return slope * static_cast<double>(key - alibi_zero); }
   double Bias(int64_t key) const;
   double Score(int64_t key, double x) const { return Capped(x) + Alibi(key) + Bias(key); }
-  bool Sees(int64_t key) const { return key >= band.begin && key < band.end && scores[key] > -INFINITY; }
+  bool Sees(int64_t key) const {
+    return key >= band.begin && key < band.end && scores[key] > -INFINITY;
+  }
 
   // The softmax of `score_of` over `keys` and a sink, with an entry for each key of the list.
   Numbers Softmax(KeyRange keys, const OfPosition& score_of, double with_sink) const;

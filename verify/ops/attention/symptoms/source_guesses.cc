@@ -10,7 +10,8 @@ namespace {
 constexpr int64_t kMostTriedHeads = 64;
 
 // The row with its scores from `query` and the keys of one list, and its values from another.
-Numbers Attended(const Row& row, std::span<const float> query, const KeyList& keys, const KeyList& values) {
+Numbers Attended(const Row& row, std::span<const float> query, const KeyList& keys,
+                 const KeyList& values) {
   const Numbers dots = keys.Dots(query);
   const auto score_of = [&](int64_t key) {
     if (!row.Sees(key) || key >= keys.Size()) return -double{INFINITY};
@@ -31,14 +32,20 @@ std::vector<int64_t> OtherHeads(int64_t heads, int64_t own) {
 }
 
 std::vector<int64_t> OtherTokens(const Row& row) {
-  std::set<int64_t> tokens = {0, row.query, row.request, row.token - row.query,
+  std::set<int64_t> tokens = {0,
+                              row.query,
+                              row.request,
+                              row.token - row.query,
                               row.token - row.query + row.queries - 1,
                               row.token - 2 * row.query + row.queries - 1};
   for (const int64_t step : {1, 2, 4, 8, 16, 32, 64, 128, 256}) {
-    if (step <= 2 || step <= row.query || step <= row.token - row.query) tokens.insert(row.token - step);
+    if (step <= 2 || step <= row.query || step <= row.token - row.query)
+      tokens.insert(row.token - step);
     if (step <= 2) tokens.insert(row.token + step);
   }
-  std::erase_if(tokens, [&](int64_t token) { return token < 0 || token >= row.problem->tokens || token == row.token; });
+  std::erase_if(tokens, [&](int64_t token) {
+    return token < 0 || token >= row.problem->tokens || token == row.token;
+  });
   return {tokens.begin(), tokens.end()};
 }
 
@@ -49,21 +56,28 @@ class SourceGuesses {
 
   void OfKvHeads() {
     const auto from = [&](const Row& row, int64_t key_head, int64_t value_head) {
-      return Attended(row, row.q, ListOf(row, row.request, key_head), ListOf(row, row.request, value_head));
+      return Attended(row, row.q, ListOf(row, row.request, key_head),
+                      ListOf(row, row.request, value_head));
     };
     guesses_.Try("head/modulo", "Query head h reads KV head h % kv_heads, where h / group is right",
-                 [&](const Row& row) { return from(row, row.head % problem_.kv_heads, row.head % problem_.kv_heads); });
-    guesses_.Try("head/first", "Every query head reads KV head 0", [&](const Row& row) { return from(row, 0, 0); });
+                 [&](const Row& row) {
+                   return from(row, row.head % problem_.kv_heads, row.head % problem_.kv_heads);
+                 });
+    guesses_.Try("head/first", "Every query head reads KV head 0",
+                 [&](const Row& row) { return from(row, 0, 0); });
     for (const std::string_view part : {"keys and values", "keys", "values"}) {
       guesses_.TryEach(
           Text("head/other {}", part), Insight::kKind,
           [&](const Row& row) { return OtherHeads(problem_.kv_heads, row.kv_head); },
           [&](const Row& row, int64_t head) {
-            return row.Misfit(from(row, part == "values" ? row.kv_head : head, part == "keys" ? row.kv_head : head));
+            return row.Misfit(from(row, part == "values" ? row.kv_head : head,
+                                   part == "keys" ? row.kv_head : head));
           },
           [&](const Choice& choice) {
-            return Text("Query heads read the {} of the wrong KV head (head {} of {} reads KV head {}, not {})",
-                        part, choice.row->head, problem_.heads, choice.which, choice.row->kv_head);
+            return Text(
+                "Query heads read the {} of the wrong KV head (head {} of {} reads KV head {}, not "
+                "{})",
+                part, choice.row->head, problem_.heads, choice.which, choice.row->kv_head);
           });
     }
   }
@@ -82,37 +96,51 @@ class SourceGuesses {
         "row/head", Insight::kKind, other_heads,
         [&](const Row& row, int64_t head) { return whole(row, row.token * heads + head); },
         [&](const Choice& choice) {
-          return Text("Rows hold the result of another head (head {} of {} has that of head {}): a query is read, or a result stored, at the wrong head",
-                      choice.row->head, heads, choice.which);
+          return Text(
+              "Rows hold the result of another head (head {} of {} has that of head {}): a query "
+              "is read, or a result stored, at the wrong head",
+              choice.row->head, heads, choice.which);
         });
     guesses_.TryEach(
         "row/query of head", Insight::kKind, other_heads,
         [&](const Row& row, int64_t head) { return with_query(row, row.token * heads + head); },
         [](const Choice& choice) {
-          return Text("Rows are computed from the query of another head (head {} uses that of head {})",
-                      choice.row->head, choice.which);
+          return Text(
+              "Rows are computed from the query of another head (head {} uses that of head {})",
+              choice.row->head, choice.which);
         });
     guesses_.TryEach(
         "row/token", Insight::kKind, OtherTokens,
         [&](const Row& row, int64_t token) { return whole(row, token * heads + row.head); },
         [](const Choice& choice) {
-          return Text("Rows are written to the wrong place: they hold the result of another token (token {} has that of token {})",
-                      choice.row->token, choice.which);
+          return Text(
+              "Rows are written to the wrong place: they hold the result of another token (token "
+              "{} has that of token {})",
+              choice.row->token, choice.which);
         });
     guesses_.TryEach(
         "row/query of token", Insight::kKind, OtherTokens,
         [&](const Row& row, int64_t token) { return with_query(row, token * heads + row.head); },
         [](const Choice& choice) {
-          return Text("Rows are computed from the query of another token (token {} uses that of token {})",
-                      choice.row->token, choice.which);
+          return Text(
+              "Rows are computed from the query of another token (token {} uses that of token {})",
+              choice.row->token, choice.which);
         });
-    const auto try_transposed = [&](const char* key, const char* text, const Guesses::Misfit& misfit_of) {
-      if (const auto misfit = guesses_.Test(misfit_of)) guesses_.Add(*misfit, key, Insight::kCause, text);
+    const auto try_transposed = [&](const char* key, const char* text,
+                                    const Guesses::Misfit& misfit_of) {
+      if (const auto misfit = guesses_.Test(misfit_of))
+        guesses_.Add(*misfit, key, Insight::kCause, text);
     };
-    try_transposed("row/transposed", "The output is laid out as [heads, tokens], not [tokens, heads]",
-                   [&](const Row& row) { return whole(row, row.index % problem_.tokens * heads + row.index / problem_.tokens); });
-    try_transposed("row/query transposed", "The queries are read as [heads, tokens], not by their strides",
-                   [&](const Row& row) { return with_query(row, row.index % problem_.tokens * heads + row.index / problem_.tokens); });
+    try_transposed(
+        "row/transposed", "The output is laid out as [heads, tokens], not [tokens, heads]",
+        [&](const Row& row) {
+          return whole(row, row.index % problem_.tokens * heads + row.index / problem_.tokens);
+        });
+    try_transposed(
+        "row/query transposed", "The queries are read as [heads, tokens], not by their strides",
+        [&](const Row& row) {
+          return with_query(row, row.index % problem_.tokens * heads + row.index / problem_.tokens);
+        });
   }
 
   // A kernel that pads its heads has rows with a query of zeros, which it must not store.
@@ -121,18 +149,22 @@ class SourceGuesses {
         "row/padding", Insight::kCause,
         [&](const Row& row) {
           std::vector<int64_t> earlier;
-          for (int64_t token = row.token - 1; token >= 0 && (row.token - token) * problem_.heads < 128; --token) {
+          for (int64_t token = row.token - 1;
+               token >= 0 && (row.token - token) * problem_.heads < 128; --token) {
             if (earlier.size() < 16 && IsAffordable(token)) earlier.push_back(token);
           }
           return earlier;
         },
         [&](const Row& row, int64_t token) {
-          const Row other = reader_.Reference(token * problem_.heads + row.head, row.list->Columns());
+          const Row other =
+              reader_.Reference(token * problem_.heads + row.head, row.list->Columns());
           return row.Misfit(other.Rescored([&](int64_t key) { return other.Score(key, 0); }));
         },
         [](const Choice& choice) {
-          return Text("Rows are overwritten by the padding heads of an earlier token (token {} holds what a query of zeros gives on the keys of token {})",
-                      choice.row->token, choice.which);
+          return Text(
+              "Rows are overwritten by the padding heads of an earlier token (token {} holds what "
+              "a query of zeros gives on the keys of token {})",
+              choice.row->token, choice.which);
         });
   }
 
@@ -154,14 +186,17 @@ class SourceGuesses {
           reading.list = &list;
           const Numbers dots = list.Dots(row.q);
           const int64_t length = problem_.requests[request].length;
-          const auto score_of = [&](int64_t key) { return row.Capped(dots[key] * problem_.score.scale); };
+          const auto score_of = [&](int64_t key) {
+            return row.Capped(dots[key] * problem_.score.scale);
+          };
           const KeyRange all = {0, length + row.band.end - row.length};
           return std::min(row.Misfit(Attended(row, row.q, list, list)),
                           row.Misfit(reading.Mix(reading.Softmax(all, score_of, row.sink))));
         },
         [](const Choice& choice) {
-          return Text("Rows read the keys of another request (request {} reads those of request {})",
-                      choice.row->request, choice.which);
+          return Text(
+              "Rows read the keys of another request (request {} reads those of request {})",
+              choice.row->request, choice.which);
         });
   }
 
@@ -179,7 +214,8 @@ class SourceGuesses {
     for (int64_t size = 8; size <= 4096; size *= 2) {
       TryMoved(Text("bit {}", size), Text("{0} keys earlier, in every second block of {0}", size),
                [&](int64_t key) { return key & ~size; });
-      TryMoved(Text("wrap {}", size), Text("its position modulo {}", size), [&](int64_t key) { return key % size; });
+      TryMoved(Text("wrap {}", size), Text("its position modulo {}", size),
+               [&](int64_t key) { return key % size; });
       if (page == 1 || size <= page) continue;
       TryMoved(Text("tile page {}", size), Text("the first page of its tile of {}", size),
                [&](int64_t key) { return key / size * size + key % page; });
@@ -191,16 +227,29 @@ class SourceGuesses {
     return reader_.ListOf(request, static_cast<int>(kv_head), like.list->Columns());
   }
 
-  bool IsAffordable(int64_t token) const { return problem_.requests[reader_.RequestOf(token)].length <= 4096; }
+  bool IsAffordable(int64_t token) const {
+    return problem_.requests[reader_.RequestOf(token)].length <= 4096;
+  }
 
-  void TryMoved(const std::string& form, const std::string& place, const std::function<int64_t(int64_t)>& source_of) {
+  void TryMoved(const std::string& form, const std::string& place,
+                const std::function<int64_t(int64_t)>& source_of) {
     for (const std::string_view part : {"value", "key", "key and value"}) {
-      guesses_.Try(Text("position/{} {}", part, form), Text("At each position, the {} is read from {}", part, place),
+      guesses_.Try(Text("position/{} {}", part, form),
+                   Text("At each position, the {} is read from {}", part, place),
                    [&](const Row& row) {
-                     const auto source = [&](int64_t key) { return std::clamp<int64_t>(source_of(key), 0, row.list->Size() - 1); };
-                     const Numbers weights = part == "value" ? row.weights : row.Softmax(row.band, [&](int64_t key) {
-                       return row.Sees(key) ? row.Score(key, row.scaled[source(key)]) : -INFINITY;
-                     }, row.sink);
+                     const auto source = [&](int64_t key) {
+                       return std::clamp<int64_t>(source_of(key), 0, row.list->Size() - 1);
+                     };
+                     const Numbers weights =
+                         part == "value"
+                             ? row.weights
+                             : row.Softmax(
+                                   row.band,
+                                   [&](int64_t key) {
+                                     return row.Sees(key) ? row.Score(key, row.scaled[source(key)])
+                                                          : -INFINITY;
+                                   },
+                                   row.sink);
                      Numbers moved(weights.size());
                      for (int64_t key = row.band.begin; key < row.band.end; ++key)
                        moved[part == "key" ? key : source(key)] += weights[key];
@@ -217,7 +266,8 @@ class SourceGuesses {
 }  // namespace
 
 void GuessSources(Guesses& guesses) {
-  if (!std::ranges::all_of(guesses.Rows(), [](const Row& row) { return row.list->HoldsKeys(); })) return;
+  if (!std::ranges::all_of(guesses.Rows(), [](const Row& row) { return row.list->HoldsKeys(); }))
+    return;
   SourceGuesses sources(guesses);
   if (guesses.Problem().kv_heads > 1) sources.OfKvHeads();
   sources.OfPaddingHeads();

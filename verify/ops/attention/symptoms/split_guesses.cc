@@ -42,14 +42,17 @@ class SplitGuesses {
     TryMerge("exp", "The merge takes exp of LSEs that are in base 2", power(std::numbers::log2e));
     TryMerge("maximum", "The merge weighs a split by its maximum alone, without its sum of weights",
              [](const SplitState& split) { return std::exp(split.top); });
-    TryMerge("sum", "The merge weighs a split by its sum alone, without rescaling to a common maximum",
+    TryMerge("sum",
+             "The merge weighs a split by its sum alone, without rescaling to a common maximum",
              [](const SplitState& split) { return split.weight / std::exp(split.top); });
     for (const Format* format : {&kBf16, &kFp16}) {
       for (const double unit : {1.0, std::numbers::log2e}) {
-        TryMerge("rounded", "The splits' LSEs are kept in 16 bits before the merge", [&](const SplitState& split) {
-          const double stored = RoundTo(split.lse * unit, *format, Rounding::kNearestEven, Overflow::kSaturate);
-          return split.weight * std::exp(stored / unit - split.lse);
-        });
+        TryMerge("rounded", "The splits' LSEs are kept in 16 bits before the merge",
+                 [&](const SplitState& split) {
+                   const double stored = RoundTo(split.lse * unit, *format, Rounding::kNearestEven,
+                                                 Overflow::kSaturate);
+                   return split.weight * std::exp(stored / unit - split.lse);
+                 });
       }
     }
   }
@@ -57,32 +60,36 @@ class SplitGuesses {
   void OfEdges() {
     for (const int times : {0, 2}) {
       for (const bool is_first : {false, true}) {
-        const std::string text = Text("The {} key of each tile or split {}", is_first ? "first" : "last",
-                                      times == 0 ? "has no weight" : "counts twice");
-        TryBySize(Text("splits/edge {} {}", is_first, times), text, [&](const Row& row, int64_t size) {
-          double best = INFINITY;
-          for (const bool at_ends_too : {false, true}) {
-            Numbers sum = row.reference;
-            double total = 1;
-            for (int64_t edge = 0; edge < row.length + size; edge += size) {
-              if (!at_ends_too && (edge == 0 || edge >= row.length)) continue;
-              const int64_t key = is_first ? edge : std::min(edge, row.length) - 1;
-              SumsOf(row).AddOutput({key, key + 1}, times - 1, sum);
-              total += (times - 1) * SumsOf(row).Weight({key, key + 1});
-            }
-            best = std::min(best, row.Misfit(sum, 1 / total));
-          }
-          return best;
-        });
+        const std::string text =
+            Text("The {} key of each tile or split {}", is_first ? "first" : "last",
+                 times == 0 ? "has no weight" : "counts twice");
+        TryBySize(Text("splits/edge {} {}", is_first, times), text,
+                  [&](const Row& row, int64_t size) {
+                    double best = INFINITY;
+                    for (const bool at_ends_too : {false, true}) {
+                      Numbers sum = row.reference;
+                      double total = 1;
+                      for (int64_t edge = 0; edge < row.length + size; edge += size) {
+                        if (!at_ends_too && (edge == 0 || edge >= row.length)) continue;
+                        const int64_t key = is_first ? edge : std::min(edge, row.length) - 1;
+                        SumsOf(row).AddOutput({key, key + 1}, times - 1, sum);
+                        total += (times - 1) * SumsOf(row).Weight({key, key + 1});
+                      }
+                      best = std::min(best, row.Misfit(sum, 1 / total));
+                    }
+                    return best;
+                  });
       }
     }
   }
 
   void OfRescales() {
     constexpr std::array kTexts = {
-        "The output's accumulator is not rescaled when the running maximum rises, so earlier keys weigh too much",
+        "The output's accumulator is not rescaled when the running maximum rises, so earlier keys "
+        "weigh too much",
         "The sum of the weights is not rescaled when the running maximum rises",
-        "Neither the output nor the sum is rescaled when the running maximum rises, so earlier keys weigh too much"};
+        "Neither the output nor the sum is rescaled when the running maximum rises, so earlier "
+        "keys weigh too much"};
     for (const Lost lost : {Lost::kOutput, Lost::kSum, Lost::kBoth}) {
       guesses_.TryEach(
           Text("rescale/{}", static_cast<int>(lost)), Insight::kCause,
@@ -100,13 +107,16 @@ class SplitGuesses {
             }
             double best = INFINITY;
             for (const int64_t size : sizes) {
-              const bool is_tried = size == row.length || (size > tile && size < row.length && row.length <= kLongestReplayed);
-              if (is_tried) best = std::min(best, row.Misfit(WithoutRescale(row, tile, size, lost)));
+              const bool is_tried = size == row.length || (size > tile && size < row.length &&
+                                                           row.length <= kLongestReplayed);
+              if (is_tried)
+                best = std::min(best, row.Misfit(WithoutRescale(row, tile, size, lost)));
             }
             return best;
           },
           [&](const Choice& choice) {
-            const std::string tiles = choice.which > 1 ? Text(" (in tiles of {} keys)", choice.which) : "";
+            const std::string tiles =
+                choice.which > 1 ? Text(" (in tiles of {} keys)", choice.which) : "";
             return kTexts.at(static_cast<size_t>(lost)) + tiles;
           });
     }
@@ -115,7 +125,9 @@ class SplitGuesses {
   // Whatever the cause, which runs of keys have the wrong weight.
   void OfRuns() {
     const auto fit = guesses_.Test([&](const Row& row) { return RunsOf(row).misfit; }, 0.3);
-    const auto is_example = [&](const Row& row) { return RunsOf(row).misfit <= kRounding && RunsOf(row).factors.size() > 1; };
+    const auto is_example = [&](const Row& row) {
+      return RunsOf(row).misfit <= kRounding && RunsOf(row).factors.size() > 1;
+    };
     if (!fit || !std::ranges::any_of(guesses_.Rows(), is_example)) return;
     const Row& row = *std::ranges::find_if(guesses_.Rows(), is_example);
     const KeyRuns& runs = RunsOf(row);
@@ -134,21 +146,30 @@ class SplitGuesses {
     const std::string doubled = RunsWith(row, usual, 2);
     if (!dropped.empty()) {
       double total = 1 - SumsOf(row).Weight(row.band);
-      for (size_t i = 0; i < runs.factors.size(); ++i) total += runs.factors[i] * SumsOf(row).Weight(runs.Run(i));
+      for (size_t i = 0; i < runs.factors.size(); ++i)
+        total += runs.factors[i] * SumsOf(row).Weight(runs.Run(i));
       return std::fabs(total - 1) <= std::fabs(usual - 1) + 0.01
                  ? add("keys/runs dropped", Text("Some keys have no weight (such as {})", dropped))
                  : add("keys/values dropped",
-                       Text("Some keys count in the denominator, but their values are missing from the output (such as {})", dropped));
+                       Text("Some keys count in the denominator, but their values are missing from "
+                            "the output (such as {})",
+                            dropped));
     }
-    if (!doubled.empty()) return add("keys/runs doubled", Text("Some keys count twice (such as {})", doubled));
+    if (!doubled.empty())
+      return add("keys/runs doubled", Text("Some keys count twice (such as {})", doubled));
     std::vector<std::string> parts;
     for (size_t i = 0; i < std::min<size_t>(runs.factors.size(), 4); ++i)
       parts.push_back(Text("{:.3g} from key {}", runs.factors[i], runs.edges[i]));
-    const std::string factors = Text("{}{} of {}", Join(parts, ", "), runs.factors.size() > 4 ? ", ..." : "", row.length);
+    const std::string factors =
+        Text("{}{} of {}", Join(parts, ", "), runs.factors.size() > 4 ? ", ..." : "", row.length);
     if (std::fabs(std::ranges::min(runs.factors) - 1) < 0.01) {
-      add("rescale/runs", Text("Some runs of keys weigh too much in the output while the rest are right, as when a rescale is lost (by {})", factors));
+      add("rescale/runs", Text("Some runs of keys weigh too much in the output while the rest are "
+                               "right, as when a rescale is lost (by {})",
+                               factors));
     }
-    add("splits/runs", Text("Weights are right within runs of keys, but each run is off by a factor ({}), as when splits are merged or tiles rescaled wrongly", factors));
+    add("splits/runs", Text("Weights are right within runs of keys, but each run is off by a "
+                            "factor ({}), as when splits are merged or tiles rescaled wrongly",
+                            factors));
   }
 
  private:
@@ -171,7 +192,8 @@ class SplitGuesses {
       const double factor = runs.factors[i] / usual;
       const KeyRange run = runs.Run(i);
       if (std::fabs(factor - times) < 0.12) {
-        found.push_back(run.Size() == 1 ? Text("{}", run.begin) : Text("{} to {}", run.begin, run.end - 1));
+        found.push_back(run.Size() == 1 ? Text("{}", run.begin)
+                                        : Text("{} to {}", run.begin, run.end - 1));
       } else if (!(std::fabs(factor - 1) < 0.12)) {
         return "";
       }
@@ -182,21 +204,26 @@ class SplitGuesses {
   // The lengths that a split of this row may have.
   std::vector<int64_t> SplitSizes(const Row& row) {
     std::set<int64_t> sizes(kUsualTiles.begin(), kUsualTiles.end());
-    if (row.band.Size() <= kLongestFitted) sizes.insert({RunsOf(row).edges[1], RunsOf(row).edges[1] + 1});
+    if (row.band.Size() <= kLongestFitted)
+      sizes.insert({RunsOf(row).edges[1], RunsOf(row).edges[1] + 1});
     for (const int64_t count : {2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64}) {
       for (const int64_t tile : {1, 16, 32, 48, 64, 96, 128, 192, 256})
         sizes.insert(((row.length + count - 1) / count + tile - 1) / tile * tile);
     }
-    std::erase_if(sizes, [&](int64_t size) { return size < 2 || size >= row.length || size * kMostSplits < row.length; });
+    std::erase_if(sizes, [&](int64_t size) {
+      return size < 2 || size >= row.length || size * kMostSplits < row.length;
+    });
     return {sizes.begin(), sizes.end()};
   }
 
   void TryBySize(const std::string& key, const std::string& text,
                  const std::function<double(const Row&, int64_t)>& misfit_of) {
-    guesses_.TryEach(key, Insight::kCause, [&](const Row& row) { return SplitSizes(row); }, misfit_of,
-                     [&](const Choice& choice) {
-                       return Text("{} (with {} keys to each, in a row of {})", text, choice.which, choice.row->length);
-                     });
+    guesses_.TryEach(
+        key, Insight::kCause, [&](const Row& row) { return SplitSizes(row); }, misfit_of,
+        [&](const Choice& choice) {
+          return Text("{} (with {} keys to each, in a row of {})", text, choice.which,
+                      choice.row->length);
+        });
   }
 
   void TryMerge(const char* form, const char* text, const MergeWeight& weight_of) {
@@ -220,7 +247,8 @@ class SplitGuesses {
       const KeyRange keys = {std::max(first, row.band.begin), std::min(first + size, row.band.end)};
       const double weight = SumsOf(row).Weight(keys);
       if (keys.Size() <= 0 || !(weight > 1e-12)) continue;
-      const double top = *std::max_element(row.scores.begin() + keys.begin, row.scores.begin() + keys.end);
+      const double top =
+          *std::max_element(row.scores.begin() + keys.begin, row.scores.begin() + keys.end);
       entry->second.push_back({keys, weight, top - whole, whole + std::log(weight)});
     }
     return entry->second;
@@ -232,7 +260,8 @@ class SplitGuesses {
     Numbers weights(row.weights.size());
     double total = std::exp(row.sink - whole);
     for (int64_t first = 0; first < row.band.end; first += split_size) {
-      const KeyRange split = {std::max(first, row.band.begin), std::min(first + split_size, row.band.end)};
+      const KeyRange split = {std::max(first, row.band.begin),
+                              std::min(first + split_size, row.band.end)};
       double top = -INFINITY;
       for (int64_t start = first; start < split.end; start += tile) {
         const KeyRange keys = {std::max(start, split.begin), std::min(start + tile, split.end)};

@@ -65,7 +65,8 @@ double RelativeError(const Row& row) {
 std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vector<Row>& rows) {
   constexpr size_t kMostSolvedRows = 3;
   if (std::ranges::all_of(rows, [](const Row& row) { return row.seen == 0; }))
-    return {{"empty/not zero", Insight::kDescription, "Rows that see no key hold numbers, where 0 is right"}};
+    return {{"empty/not zero", Insight::kDescription,
+             "Rows that see no key hold numbers, where 0 is right"}};
   Numbers errors;
   std::map<Mixture, size_t> mixtures;
   size_t solved = 0;
@@ -80,26 +81,39 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
   const std::string size = error < 10 ? Text("{:.2g}%", 100 * error) : "over 1000%";
   const std::string percent = error >= 0.995 && error < 10 ? Text("{:.0f}%", 100 * error) : size;
   const bool is_lse_right =
-      !reader.Outputs().lse.empty() && std::ranges::all_of(rows, [&](const Row& row) { return LseError(reader, row) == 0; });
+      !reader.Outputs().lse.empty() &&
+      std::ranges::all_of(rows, [&](const Row& row) { return LseError(reader, row) == 0; });
   const auto most_are = [&](Mixture mixture) { return 2 * mixtures[mixture] > solved; };
 
   std::vector<Symptom> symptoms;
-  const auto add = [&](const char* key, const std::string& text) { symptoms.push_back({key, Insight::kDescription, text}); };
-  if (most_are(Mixture::kHiddenKeys)) add("keys/hidden", "Keys that a row must not see have weight");
+  const auto add = [&](const char* key, const std::string& text) {
+    symptoms.push_back({key, Insight::kDescription, text});
+  };
+  if (most_are(Mixture::kHiddenKeys))
+    add("keys/hidden", "Keys that a row must not see have weight");
   if (most_are(Mixture::kOwnKeys) && error < kSmallError) {
-    add("weights/noisy", Text("The weights are off by a little, key by key (rows err by {}), as when scores, exp or weights have too few bits", percent));
+    add("weights/noisy", Text("The weights are off by a little, key by key (rows err by {}), as "
+                              "when scores, exp or weights have too few bits",
+                              percent));
   } else if (most_are(Mixture::kOwnKeys)) {
-    add("weights/wrong", Text("Rows are a mix of the right values with the wrong weights (they err by {}), so {}", percent,
-                              is_lse_right ? "weights meet the wrong values, since the LSE is right" : "the scores or the softmax are wrong"));
+    add("weights/wrong",
+        Text("Rows are a mix of the right values with the wrong weights (they err by {}), so {}",
+             percent,
+             is_lse_right ? "weights meet the wrong values, since the LSE is right"
+                          : "the scores or the softmax are wrong"));
   } else if (most_are(Mixture::kNone) && error >= kSmallError) {
-    add("values/foreign", Text("Rows hold numbers that no weights on their own values give, so {} from the wrong place in memory, or the rows are overwritten",
+    add("values/foreign", Text("Rows hold numbers that no weights on their own values give, so {} "
+                               "from the wrong place in memory, or the rows are overwritten",
                                is_lse_right ? "values are read" : "keys and values are read"));
   }
   if (error < kSmallError && !most_are(Mixture::kOwnKeys) && !most_are(Mixture::kHiddenKeys)) {
-    add("sums/noisy", Text("Rows err by {}, more than rounding explains and with no pattern over the keys, as when a sum is kept in 16 bits", percent));
+    add("sums/noisy", Text("Rows err by {}, more than rounding explains and with no pattern over "
+                           "the keys, as when a sum is kept in 16 bits",
+                           percent));
   }
   symptoms.push_back({"wrong/any", Insight::kBare,
-                      Text("Rows are wrong by {}{}", percent, is_lse_right ? ", although their LSE is right" : "")});
+                      Text("Rows are wrong by {}{}", percent,
+                           is_lse_right ? ", although their LSE is right" : "")});
   return symptoms;
 }
 
