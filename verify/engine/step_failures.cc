@@ -49,7 +49,12 @@ void AddTensorFacts(const std::string& name, const Tensor& tensor, CallFacts& fa
 // What an input holds, apart from a cache's unused slots.
 void AddValueFacts(const std::string& name, const Tensor& tensor, CallFacts& facts) {
   const Format* format = FormatOf(tensor.dtype);
-  if (format == nullptr || format->Bits() < 16 || tensor.Size() > kLargestScanned) return;
+  if (tensor.Size() > kLargestScanned) return;
+  if (tensor.dtype == DType::kI32 || tensor.dtype == DType::kI64) {
+    facts.AddFlag(name + " -1", Text("{} holds -1", name), Text("{} holds no -1", name),
+                  std::ranges::count(ReadIntegers(tensor, name), -1) > 0);
+  }
+  if (format == nullptr || format->Bits() < 16) return;
   double largest = 0;
   bool infinite = false;
   for (const float value : ReadFloats(tensor, name)) {

@@ -57,29 +57,6 @@ std::string Framed(std::string_view title, std::string_view remark, double heigh
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Cases whose names begin with the same word.
-struct Family {
-  std::string name;
-  std::vector<std::string_view> colours;
-};
-
-std::string_view SquareColour(Standing standing);
-
-// In the order of the run.
-std::vector<Family> FamiliesOf(std::span<const CaseResult> results) {
-  constexpr size_t kMostFamilies = 80;
-  std::vector<Family> families;
-  for (const CaseResult& result : results) {
-    std::string name = result.name.substr(0, result.name.find_first_of("-.+"));
-    if (families.size() >= kMostFamilies && std::ranges::count(families, name, &Family::name) == 0)
-      name = "others";
-    auto family = std::ranges::find(families, name, &Family::name);
-    if (family == families.end()) family = families.insert(family, {name, {}});
-    family->colours.push_back(SquareColour(StandingOf(result)));
-  }
-  return families;
-}
-
 // The place and size of a grid's first cell.
 struct Cell {
   double x;
@@ -114,6 +91,28 @@ std::string Cells(std::span<const std::string_view> colours, int64_t columns, co
 std::string_view SquareColour(Standing standing) {
   if (standing == Standing::kPass) return "#8fd0ab";
   return standing == Standing::kSkipped ? "#d5d9df" : ColourOf(standing);
+}
+
+// Cases whose names begin with the same word.
+struct CaseFamily {
+  std::string name;
+  std::vector<std::string_view> colours;
+};
+
+// In the order of the run.
+std::vector<CaseFamily> FamiliesOf(std::span<const CaseResult> results) {
+  constexpr size_t kMostFamilies = 80;
+  std::vector<CaseFamily> families;
+  for (const CaseResult& result : results) {
+    std::string name = result.name.substr(0, result.name.find_first_of("-.+"));
+    if (families.size() >= kMostFamilies &&
+        std::ranges::count(families, name, &CaseFamily::name) == 0)
+      name = "others";
+    auto family = std::ranges::find(families, name, &CaseFamily::name);
+    if (family == families.end()) family = families.insert(family, {name, {}});
+    family->colours.push_back(SquareColour(StandingOf(result)));
+  }
+  return families;
 }
 
 // The smallest of 1, 2, 5, 10, 20, ... that crosses `count` in at most `most` steps.
@@ -332,15 +331,15 @@ std::string VerdictMap(std::span<const CaseResult> results) {
   constexpr int kLine = 13;
   const double side = results.size() > 1500 ? 4 : 9;
   const auto columns = static_cast<int64_t>((kWidth / 2.0 - kNameWidth - 4) / side);
-  const std::vector<Family> families = FamiliesOf(results);
-  const auto height_of = [&](const Family& family) {
+  const std::vector<CaseFamily> families = FamiliesOf(results);
+  const auto height_of = [&](const CaseFamily& family) {
     return std::max<double>(DivideUp(std::ssize(family.colours), columns) * side + 4, kLine);
   };
   double total = 0;
-  for (const Family& family : families) total += height_of(family);
+  for (const CaseFamily& family : families) total += height_of(family);
   std::string drawing;
   std::array<double, 2> bottoms = {kTop, kTop};
-  for (const Family& family : families) {
+  for (const CaseFamily& family : families) {
     const size_t half = bottoms[0] - kTop < total / 2 ? 0 : 1;
     const double left = static_cast<double>(half) * kWidth / 2 + kNameWidth;
     drawing +=

@@ -64,11 +64,6 @@ std::vector<std::string> SummaryOf(const CaseResult& result) { return {result.su
 std::vector<std::string> NotesOf(const CaseResult& result) { return result.notes; }
 std::vector<std::string> KnownReasonOf(const CaseResult& result) { return {result.known_failure}; }
 
-std::vector<std::string> LikeliestCauseOf(const CaseResult& result) {
-  if (result.diagnosis.empty()) return {};
-  return {result.diagnosis.front()};
-}
-
 std::string RatioText(double ratio) {
   if (ratio > 1 && ratio < 1.01) return "1.01";  // A failure must not read as 1.00.
   return ratio < 10 ? Text("{:.2f}", ratio) : Text("{:.3g}", ratio);

@@ -37,6 +37,7 @@ class Learner {
     for (const ObservedCall* call : failing_) {
       by_call_ = by_call_ || call->failed_whole;
       failing_weight_ += Share(*call, call->failed);
+      failing_cases_ += call->is_probe ? 0 : 1;
     }
   }
 
@@ -49,6 +50,7 @@ class Learner {
     }
     // A later criterion can leave an earlier one with nothing to do.
     for (size_t i = condition.size(); i-- > 0;) {
+      if (IsOption(condition[i])) continue;
       Condition others = condition;
       others.erase(others.begin() + static_cast<ptrdiff_t>(i));
       const std::vector<RowSet> passing = PassingRows(others);
@@ -67,6 +69,11 @@ class Learner {
     if (by_call_) return rows.any() ? 1 : 0;
     return static_cast<double>(rows.count()) /
            static_cast<double>(std::max<size_t>(call.rows.count(), 1));
+  }
+
+  bool IsOption(const Criterion& criterion) const {
+    return properties_[criterion.property].kind == Property::Kind::kOption &&
+           criterion.relation == Relation::kFlagSet;
   }
 
   static RowSet Within(const ObservedCall& call, RowSet rows, const Condition& condition) {
@@ -115,7 +122,10 @@ class Learner {
     std::vector<Criterion> candidates = {{property, Relation::kAtLeast, least},
                                          {property, Relation::kAtMost, most}};
     if (properties_[property].kind != Property::Kind::kCount) return candidates;
-    if (distinct.size() > 1) candidates.push_back({property, Relation::kNoPowerOfTwo});
+    // Or new calls can vary it.
+    const bool is_varied =
+        distinct.size() > 1 || properties_[property].scope == Property::Scope::kCall;
+    if (is_varied) candidates.push_back({property, Relation::kNoPowerOfTwo});
     for (int64_t modulus = 2; modulus <= kLargestModulus && modulus < 2 * most; modulus *= 2) {
       const double rest = std::fmod(most, modulus);
       // Any one number has some remainder, so only a notable one counts.
@@ -123,7 +133,7 @@ class Learner {
           distinct.size() > 2 || (modulus >= 16 && (rest <= 1 || rest == modulus - 1));
       if (is_notable && modulus <= most)
         candidates.push_back({property, Relation::kRemainder, rest, modulus});
-      if (distinct.size() > 1) candidates.push_back({property, Relation::kNoMultiple, 0, modulus});
+      if (is_varied) candidates.push_back({property, Relation::kNoMultiple, 0, modulus});
     }
     return candidates;
   }
@@ -149,7 +159,7 @@ class Learner {
       if (beside > 0 && kept_beside == 0 && 10 * kept < whole) return true;
     }
     if (scope != Property::Scope::kCall && kept == 0 && failing_.size() == all_.size()) return true;
-    return std::pow((kept + 1) / (whole + 1), failing_.size()) < kChance;
+    return std::pow((kept + 1) / (whole + 1), failing_cases_) < kChance;
   }
 
   bool IsAllowed(const Criterion& criterion, const std::vector<RowSet>& passing) const {
@@ -168,13 +178,12 @@ class Learner {
     std::optional<Criterion> best;
     double most = kLeastExcluded;
     for (size_t property = 0; property < properties_.Size(); ++property) {
-      const bool is_option = properties_[property].kind == Property::Kind::kOption;
       for (const Criterion& criterion : Candidates(property, condition)) {
-        if (proposing_ == Proposing::kOptions &&
-            !(is_option && criterion.relation == Relation::kFlagSet))
-          continue;
+        if (proposing_ == Proposing::kOptions && !IsOption(criterion)) continue;
         if (!Covers(criterion, condition)) continue;
-        const double excluded = (1 - Weight(passing, &criterion) / whole) *
+        const double share = 1 - Weight(passing, &criterion) / whole;
+        // An option says which code to read, so it comes before any narrower criterion.
+        const double excluded = (share + (IsOption(criterion) && share > 0.6 ? 1 : 0)) *
                                 (criterion.relation > Relation::kAtMost ? kForModulus : 1) *
                                 (1 - kForPlaceInList * static_cast<double>(property));
         if (excluded <= most || !IsAllowed(criterion, passing)) continue;
@@ -213,6 +222,7 @@ class Learner {
   Proposing proposing_;
   bool by_call_ = false;
   double failing_weight_ = 0;
+  int failing_cases_ = 0;  // Probes are too alike to count as chances.
 };
 
 std::string ThresholdText(const Property& property, const Criterion& criterion) {

@@ -15,6 +15,7 @@ struct ObservedCall {
   std::vector<std::vector<double>> values;
   RowSet rows;
   RowSet failed;
+  bool is_probe = false;      // It was made to test a condition, and is no case of the run.
   bool failed_whole = false;  // As by a crash. Any of its rows may be to blame.
 };
 

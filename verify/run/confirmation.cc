@@ -9,7 +9,7 @@ namespace lastbit {
 namespace {
 
 constexpr int kMostProbes = 80;
-constexpr int kMostMeasuredProbes = 10;
+constexpr int kMostMeasuredProbes = 6;
 constexpr int kMostCrashes = 12;  // Each may start the kernel anew.
 constexpr int kBisectionsOfNumber = 9;
 
@@ -72,7 +72,7 @@ class Confirmation {
     if (verdict == Verdict::kFail && ran != ran_)
       return Outcome::kUnknown;  // It fails in another way.
     LoggedCall& logged = log_.Add(outcome.completed, last_.result, settings_.profile);
-    logged.is_probe = true;
+    logged.observed.is_probe = true;
     logged.ran = ran;
     if (!logged.failed) return Outcome::kPasses;
     if (measured_++ < kMostMeasuredProbes)

@@ -120,7 +120,7 @@ FailureGroup FailureLog::TakeGroup(LoggedCalls& failures) const {
 std::vector<FailureGroup> FailureLog::Groups() {
   std::map<std::string, LoggedCalls> by_op;
   for (LoggedCall& call : calls_) {
-    if (call.failed && !call.is_probe) by_op[call.op].push_back(&call);
+    if (call.failed && !call.observed.is_probe) by_op[call.op].push_back(&call);
   }
   std::vector<FailureGroup> groups;
   for (auto& [op, failures] : by_op) {
@@ -139,18 +139,16 @@ void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition
   int64_t meeting = 0;
   for (const LoggedCall& call : calls_) {
     const bool is_other_bug = call.failed && std::ranges::count(group.calls, &call) == 0;
-    if (call.op == group.calls.front()->op && !call.is_probe && !is_other_bug)
+    if (call.op == group.calls.front()->op && !call.observed.is_probe && !is_other_bug)
       meeting += Meets(call.observed, condition) ? 1 : 0;
   }
   if (meeting > 1) {
     finding.evidence.push_back(
-        condition.empty()
-            ? Text("{} of {} cases fail so, and no simple condition tells them from the rest.",
-                   finding.cases.size(), meeting)
-            : Text("Of the {} cases that meet the condition, {} fail.", meeting,
-                   finding.cases.size()));
+        condition.empty() ? Text("{} of {} cases fail in this way.", finding.cases.size(), meeting)
+                          : Text("Of the {} cases that meet the condition, {} fail.", meeting,
+                                 finding.cases.size()));
     if (meeting == std::ssize(finding.cases) && condition.empty())
-      finding.evidence.back() = "Every case that was judged fails so.";
+      finding.evidence.back() = "Every case that was judged fails in this way.";
   }
   const auto is_confirmed = [&](const Criterion& criterion) {
     const auto trust = group.trusts.find(criterion.Identity());
@@ -164,12 +162,31 @@ void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition
                                   ConditionText(properties_, confirmed)));
 }
 
+// For code that runs either with some option or under some other condition, as a merge does.
+std::string FailureLog::EitherText(const FailureGroup& group) const {
+  for (size_t property = 0; property < properties_.Size(); ++property) {
+    if (properties_[property].kind != Property::Kind::kOption) continue;
+    const Condition option = {{property, Criterion::Relation::kFlagSet}};
+    FailureGroup others = {group.calls};
+    const LoggedCalls with =
+        TakeIf(others.calls, [&](const LoggedCall* call) { return Meets(call->observed, option); });
+    const size_t all_with = std::ranges::count_if(
+        calls_, [&](const LoggedCall& call) { return Meets(call.observed, option); });
+    if (with.size() < kFewestOfSecondBug || 4 * with.size() < 3 * all_with || others.calls.empty())
+      continue;
+    const Condition rest = ConditionOf(others, Proposing::kSure);
+    if (!rest.empty())
+      return Text("{}, or when {}", ConditionText(properties_, rest), properties_[property].text);
+  }
+  return "";
+}
+
 RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
   RunFinding finding;
   const LoggedCall* smallest = nullptr;
   size_t measured = 0;
   for (const LoggedCall* call : group.calls) {
-    if (!call->is_probe) finding.cases.push_back(call->name);
+    if (!call->observed.is_probe) finding.cases.push_back(call->name);
     if (call->saved && (smallest == nullptr || call->saved->bytes < smallest->saved->bytes))
       smallest = call;
     measured += call->diagnosis.symptoms.empty() ? 0 : 1;
@@ -179,7 +196,9 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
                                   ? ConditionOf(group, Proposing::kSure)
                                   : Condition();
   finding.summary = WhatText(group, vote);
-  if (!condition.empty()) {
+  if (const std::string either = condition.empty() ? EitherText(group) : ""; !either.empty()) {
+    finding.summary += "; this is seen only when " + either;
+  } else if (!condition.empty()) {
     finding.summary += Text("; {} only when {}", group.probes > 0 ? "it fails" : "this is seen",
                             ConditionText(properties_, condition));
   }
@@ -193,7 +212,11 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
     if (!group.calls.front()->ran || vote->symptom.Family() == "call") finding.evidence.pop_back();
   }
   AddCounts(group, condition, finding);
-  finding.fault = FaultOf(group);
+  // On extreme numbers many mistakes give the same result, so there a replay that fits says little.
+  const auto is_of_number = [&](const Criterion& criterion) {
+    return properties_[criterion.property].kind == Property::Kind::kNumber;
+  };
+  if (std::ranges::none_of(condition, is_of_number)) finding.fault = FaultOf(group);
   if (smallest != nullptr) {
     finding.smallest = smallest->saved->sizes;
     finding.path = smallest->saved->path;

@@ -25,8 +25,8 @@ struct LoggedCall {
   std::string name;
   std::string op;
   size_t trial = 0;
-  bool is_probe = false;  // It was made to test a condition, and is no case of the run.
-  bool is_first = true;   // Of its trial.
+
+  bool is_first = true;  // Of its trial.
   bool failed = false;
   bool ran = true;  // To its end.
   int64_t bytes = 0;
@@ -58,6 +58,7 @@ class FailureLog {
 
  private:
   FailureGroup TakeGroup(std::vector<LoggedCall*>& failures) const;
+  std::string EitherText(const FailureGroup& group) const;
   void AddCounts(const FailureGroup& group, const Condition& condition, RunFinding& finding) const;
 
   Properties properties_;

@@ -8,7 +8,7 @@ namespace {
 
 // The share of the most votes with which a symptom beats those that tell less, by its Insight. A
 // circumstance that is not in nearly every call is chance, but a description needs short rows.
-constexpr std::array kLeastShares = {0.7, 0.7, 0.8, 0.3, 0.0};
+constexpr std::array kLeastShares = {0.85, 0.0, 0.8, 0.12, 0.0};
 
 // An explanation is believed if it fits this share of the calls that have any, or that have numbers
 // which could have had one.

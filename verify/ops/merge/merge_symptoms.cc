@@ -6,6 +6,7 @@
 
 #include "emulator/case/arrays.h"
 #include "emulator/merge/merge_states.h"
+#include "verify/ops/least_squares.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -130,6 +131,18 @@ class MergeStudy {
     for (const size_t limit : {2, 4, 8, 16, 32, 64}) {
       TryWeights(Text("limit {}", limit), Text("Parts from {} on are left out", limit),
                  only_if([=](size_t part, size_t /*count*/) { return part < limit; }));
+      If(Text("weights/values from {}", limit), Insight::kCause,
+         Text("Parts from {} on count in the denominator, but their outputs are left out", limit),
+         [&](const FailedMerge& merge) {
+           double total = 0;
+           for (size_t part = 0; part < merge.lses.size(); ++part) total += Right(merge, part);
+           return Gives(
+               merge,
+               [&](const FailedMerge& /*merge*/, size_t part) {
+                 return part < limit ? Right(merge, part) / total : 0;
+               },
+               false);
+         });
     }
     for (const Format* format : {&kBf16, &kFp16}) {
       TryWeights("rounded", "The parts' LSEs are rounded to 16 bits",
@@ -155,7 +168,38 @@ class MergeStudy {
     If("weights/undivided", Insight::kCause,
        "The weighted sum is not divided by the sum of the weights",
        [&](const FailedMerge& merge) { return Gives(merge, Right, false); });
+    if (symptoms_.empty()) SolveForWeights();
     DescribeInputs("The output is wrong");
+  }
+
+  // The weight that each part really has in the first row, if they are few enough to tell.
+  void SolveForWeights() {
+    const size_t parts = problem_.parts.size();
+    if (rows_.empty() || 3 * parts > 2 * static_cast<size_t>(problem_.width)) return;
+    const FailedMerge& merge = rows_.front();
+    std::vector<std::vector<double>> outputs(parts, std::vector<double>(problem_.width));
+    double total = 0;
+    for (size_t part = 0; part < parts; ++part) {
+      if (std::isinf(merge.lses[part])) continue;
+      total += Right(merge, part);
+      std::copy_n(&problem_.parts[part].out[merge.row * problem_.width], problem_.width,
+                  outputs[part].begin());
+    }
+    const std::vector<double> target(OutOf(merge).begin(), OutOf(merge).end());
+    const std::vector<double> weights = LeastSquares(outputs, target).factors;
+    const auto solved = [&](const FailedMerge& /*merge*/, size_t part) { return weights[part]; };
+    if (!Gives(merge, solved, false)) return;
+    size_t worst = 0;
+    const auto error_of = [&](size_t part) {
+      return std::fabs(weights[part] - Right(merge, part) / total);
+    };
+    for (size_t part = 0; part < parts; ++part)
+      worst = error_of(part) > error_of(worst) ? part : worst;
+    symptoms_.push_back(
+        {"weights/any", Insight::kKind,
+         Text("Parts are merged with the wrong weights (part {} of {} has {:.3f} where {:.3f} is "
+              "right)",
+              worst, parts, std::max(weights[worst], 0.0), Right(merge, worst) / total)});
   }
 
   void GuessLse() {

@@ -46,6 +46,7 @@ class Fit {
     return out_.unexplained + out_.loose == 0 && (exact_ || gross_ || IsMuchNearer());
   }
 
+  bool HasNumbers() const { return has_numbers_; }
   bool IsContradicted() const;
 
   // Follows "Replaying it".

@@ -122,6 +122,7 @@ class Search {
                                      [&](int64_t row) { return row_ratios[row] > 1; });
       (fails ? failing : passing).push_back(tile);
     }
+    failing_tiles_ = failing.size();
     const StoredOutputs stored = ResolveOutputs(context.source, context.problem);
     for (const std::vector<RowTile>& tiles :
          {Spread(failing, kFailingTiles, true), Spread(passing, kPassingTiles, false)}) {
@@ -170,6 +171,8 @@ class Search {
       if (!fit || !score || (measured_ && !fit->IsClose())) continue;
       // Of the many structures, one will match an error the size of the noise by chance.
       if (structure != nullptr && fit->IsWithinNoise()) continue;
+      // And one will put NaN or zeros into any single tile.
+      if (structure != nullptr && !fit->HasNumbers() && failing_tiles_ < 2) continue;
       const double for_structure =
           fit->IsContradicted() ? kForStructureAndCondition : kForStructure;
       const auto place = static_cast<double>(std::ranges::find(faults_, &fault) - faults_.begin());
@@ -213,6 +216,7 @@ class Search {
   std::vector<std::optional<AttentionOutputs>> correct_;
   SplitMemo memo_;
   std::map<const Fault*, std::pair<double, Suspect>> best_;
+  size_t failing_tiles_ = 0;
   bool explained_ = false;
   bool cut_short_ = false;
 };

@@ -17,8 +17,12 @@ constexpr int64_t kLongestStudied = 1 << 20;
 
 enum class Content { kNumbers, kBroken, kZeros };
 
-// The failed rows that were sampled, by what they hold. Those of a few dozen keys come first: they
-// tell the most for the work.
+// Rows of about a hundred keys tell the most for the work.
+double DistanceFromTelling(int64_t length) {
+  return std::fabs(std::log2((static_cast<double>(length) + 0.5) / 100));
+}
+
+// The failed rows that were sampled, by what they hold, the most telling first.
 std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader,
                                                      std::span<const float> row_ratios) {
   const AttentionProblem& problem = reader.Problem();
@@ -30,8 +34,9 @@ std::map<Content, std::vector<int64_t>> FailedRowsOf(const RowReader& reader,
     const int64_t request = reader.RequestOf(row / problem.heads);
     const int64_t length = problem.requests[request].length;
     if (!(row_ratios[row] > 1) || length > kLongestStudied) continue;
-    const double unlike = std::fabs(std::log2((static_cast<double>(length) + 0.5) / 100));
-    ranked.emplace_back(unlike + 1.5 * of_request[request]++ + 0.5 * of_head[row % problem.heads]++,
+
+    ranked.emplace_back(DistanceFromTelling(length) + 1.5 * of_request[request]++ +
+                            0.5 * of_head[row % problem.heads]++,
                         row);
   }
   std::ranges::sort(ranked);
@@ -68,8 +73,8 @@ std::vector<Symptom> ExplainNumbers(RowReader& reader, std::vector<Row> rows) {
   if (!std::ranges::all_of(rows, is_empty)) std::erase_if(rows, is_empty);
   if (rows.size() > kMostRows) rows.resize(kMostRows);
   Guesses guesses(reader, std::move(rows));
-  GuessKeyRanges(guesses);
   GuessMasks(guesses);
+  GuessKeyRanges(guesses);
   GuessRowFactors(guesses);
   GuessScores(guesses);
   GuessChannels(guesses);
@@ -140,18 +145,16 @@ class AttentionFailures final : public FailureModel {
   std::vector<Simplification> Simplifications(const Case& failed, const CaseResult& result,
                                               const Profile& profile) const override {
     const AttentionProblem problem = ResolveAttention(failed, profile.contract.conventions);
-    // The shortest request that fails, or with no row to go by, the longest.
-    const Request* chosen = nullptr;
-    for (const Request& request : problem.requests) {
-      const auto rows = result.row_ratios.begin() +
-                        (result.row_ratios.empty() ? 0 : request.first_token * problem.heads);
-      const bool fails =
-          !result.row_ratios.empty() && std::any_of(rows, rows + request.tokens * problem.heads,
-                                                    [](float ratio) { return ratio > 1; });
-      if (fails && (chosen == nullptr || request.length < chosen->length)) chosen = &request;
-    }
-    if (chosen == nullptr)
-      chosen = &*std::ranges::max_element(problem.requests, {}, &Request::length);
+    const auto distance_of = [&](const Request& request) {
+      // With no row to go by, the longest is the likeliest.
+      if (result.row_ratios.empty()) return -static_cast<double>(request.length);
+      const auto rows =
+          std::span(result.row_ratios)
+              .subspan(request.first_token * problem.heads, request.tokens * problem.heads);
+      const bool fails = std::ranges::any_of(rows, [](float ratio) { return ratio > 1; });
+      return fails ? DistanceFromTelling(request.length) : INFINITY;
+    };
+    const auto chosen = std::ranges::min_element(problem.requests, {}, distance_of);
     const auto keys =
         static_cast<double>(chosen->length - std::ranges::count(chosen->page_starts, kNoKey));
     const Adjustments alike = {{"keys", keys}, {"queries", static_cast<double>(chosen->tokens)}};

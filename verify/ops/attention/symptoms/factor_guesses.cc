@@ -164,6 +164,20 @@ void GuessDenominator(Guesses& guesses) {
       });
 }
 
+// If a row's values are all alike, a lost value looks like a larger denominator.
+bool HasUnlikeValues(const Row& row) {
+  double total = 0;
+  double of_values = 0;
+  double of_row = 0;
+  for (int64_t key = row.band.begin; key < row.band.end; ++key) {
+    const std::span value(row.list->Value(key), row.out.size());
+    total += row.weights[key];
+    for (const double element : value) of_values += row.weights[key] * element * element;
+  }
+  for (const double element : row.reference) of_row += element * element;
+  return row.seen == 1 || of_row < 0.9 * total * of_values;
+}
+
 void GuessAnyFactor(Guesses& guesses) {
   Numbers gains;
   for (const Row& row : guesses.Rows()) gains.push_back(row.Gain(row.reference));
@@ -182,6 +196,7 @@ void GuessAnyFactor(Guesses& guesses) {
   const std::optional<double> misfit = guesses.Test(own, 0.7);
   const auto has_channels = [](const Row& row) { return row.lit_columns > 2; };
   if (!misfit || !std::ranges::any_of(guesses.Rows(), has_channels)) return;
+  if (!LseFollows(guesses) && std::ranges::none_of(guesses.Rows(), HasUnlikeValues)) return;
   const std::string range =
       Text("rows are right but for a factor, from {:.3g} to {:.3g}", gains.front(), gains.back());
   const auto add = [&](const char* form, std::string_view what) {

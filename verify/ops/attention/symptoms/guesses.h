@@ -70,8 +70,8 @@ std::vector<int64_t> AllBut(int64_t count, int64_t left_out);
 std::string KeysText(const Row& row, KeyRange keys);
 
 // Each of these tries one family. They are in the order of their cost.
-void GuessKeyRanges(Guesses& guesses);
 void GuessMasks(Guesses& guesses);
+void GuessKeyRanges(Guesses& guesses);
 void GuessRowFactors(Guesses& guesses);
 void GuessScores(Guesses& guesses);
 void GuessChannels(Guesses& guesses);

@@ -6,7 +6,11 @@
 namespace lastbit::symptoms {
 namespace {
 
-enum class Edge { kBegin, kEnd };
+enum class Edge {
+  kBegin,
+  kEnd,
+  kEndOfValues,  // The denominator still has all the keys.
+};
 
 int64_t RoundedDown(int64_t count, int64_t unit) { return count / unit * unit; }
 int64_t RoundedUp(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
@@ -18,11 +22,12 @@ Numbers MisfitsByEdge(const Row& row, Edge edge) {
   Numbers sum(row.out.size());
   double top = std::max(row.sink, -1e300);
   double total = std::exp(row.sink - top);
-  const int64_t step = edge == Edge::kEnd ? 1 : -1;
-  int64_t place = edge == Edge::kEnd ? row.band.begin : row.band.end;
+  const double whole = AddLogs(row.lse, row.sink);
+  const int64_t step = edge == Edge::kBegin ? -1 : 1;
+  int64_t place = step > 0 ? row.band.begin : row.band.end;
   double misfit = misfits[place] = row.Misfit(sum);
   for (place += step; place >= 0 && place <= row.list->Size(); place += step) {
-    const int64_t key = edge == Edge::kEnd ? place - 1 : place;
+    const int64_t key = step > 0 ? place - 1 : place;
     if (row.list->IsSpoilt(key) &&
         row.problem->visibility.mask.At(row.token, row.head, key, 1) != 0)
       break;
@@ -36,7 +41,7 @@ Numbers MisfitsByEdge(const Row& row, Edge edge) {
         sum[column] = sum[column] * kept + weight * value[column];
       total = total * kept + weight;
       top = std::max(top, score);
-      misfit = row.Misfit(sum, 1 / total);
+      misfit = row.Misfit(sum, edge == Edge::kEndOfValues ? std::exp(top - whole) : 1 / total);
     }
     misfits[place] = misfit;
   }
@@ -81,6 +86,18 @@ class EdgeGuesses {
     return static_cast<int64_t>(best);
   }
 
+  // With a place that depends on one of `sizes`, which may differ by row.
+  void TryBySize(const std::string& form, const std::string& text,
+                 const std::vector<int64_t>& sizes,
+                 const std::function<int64_t(const Row&, int64_t)>& place_of) {
+    guesses_.TryEach(
+        Key(form), Insight::kCause, [&](const Row& /*row*/) { return sizes; },
+        [&](const Row& row, int64_t size) { return MisfitAt(row, place_of(row, size)); },
+        [&](const Choice& choice) {
+          return text + Example(*choice.row, place_of(*choice.row, choice.which));
+        });
+  }
+
   // With a place of its own in each row, on one side of the right one.
   void TryAnywhere(const std::string& form, bool is_later, const std::string& text) {
     if (!guesses_.CanTestFits()) return;
@@ -100,14 +117,14 @@ class EdgeGuesses {
 
  private:
   std::string Key(const std::string& form) const {
-    return Text("keys/{} {}", edge_ == Edge::kEnd ? "end" : "begin", form);
+    return Text("keys/{} {}", static_cast<int>(edge_), form);
   }
   int64_t Right(const Row& row) const {
-    return edge_ == Edge::kEnd ? row.band.end : row.band.begin;
+    return edge_ != Edge::kBegin ? row.band.end : row.band.begin;
   }
   int64_t Clamped(const Row& row, int64_t place) const {
-    return edge_ == Edge::kEnd ? std::max(place, row.band.begin)
-                               : std::clamp<int64_t>(place, 0, row.band.end);
+    return edge_ != Edge::kBegin ? std::max(place, row.band.begin)
+                                 : std::clamp<int64_t>(place, 0, row.band.end);
   }
   double MisfitAt(const Row& row, int64_t place) const {
     place = Clamped(row, place);
@@ -164,6 +181,14 @@ void GuessLostEnd(EdgeGuesses& end, int64_t page_size) {
   }
   for (const int64_t splits : {8, 7, 6, 5, 4, 3, 2})
     try_multiple(splits, "the length of a split is rounded down");
+  end.TryBySize("remainder",
+                "The last few keys have no weight: as many as are left over when the length of a "
+                "split is rounded down",
+                {2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 24, 32},
+                [&](const Row& row, int64_t splits) {
+                  return cut_to(row,
+                                row.band.begin + RoundedDown(row.length - row.band.begin, splits));
+                });
   end.Try("context", "The queries' own keys have no weight, only those of the earlier context",
           [&](const Row& row) { return cut_to(row, row.length - row.queries); });
   end.Try("top-left",
@@ -210,6 +235,18 @@ void GuessFurtherEnd(EdgeGuesses& end, const AttentionProblem& problem, int64_t 
   try_length("next", [](int64_t request) { return request + 1; });
 }
 
+void GuessLostValues(Guesses& guesses) {
+  EdgeGuesses end(guesses, Edge::kEndOfValues);
+  const auto cut_to = [](const Row& row, int64_t keys) { return std::min(row.band.end, keys); };
+  constexpr std::string_view kMissing =
+      "count in the denominator, but their values are missing from the output";
+  if (const int64_t limit = end.BestCount(cut_to); limit > 0) {
+    end.Try(Text("from {}", limit), Text("Keys {} and above {}", limit, kMissing),
+            [&](const Row& row) { return cut_to(row, limit); });
+  }
+  end.TryAnywhere("lost", false, Text("The last keys or splits of a row {}", kMissing));
+}
+
 void GuessWindowBegin(EdgeGuesses& begin, int64_t window, int64_t page_size) {
   const auto moved = [&](int64_t keys) {
     return [=](const Row& row) { return row.position - window + keys; };
@@ -225,6 +262,12 @@ void GuessWindowBegin(EdgeGuesses& begin, int64_t window, int64_t page_size) {
   begin.Try("no context",
             "The window counts from a query's index, not from its position after the context",
             [&](const Row& row) { return row.query - window; });
+  begin.TryBySize("tiles of last query",
+                  "Tiles behind the window are skipped by a later query's window, so earlier "
+                  "queries lose their first keys",
+                  {kUsualTiles.begin(), kUsualTiles.end()}, [&](const Row& row, int64_t tile) {
+                    return std::max(row.band.begin, RoundedDown(row.length - 1 - window, tile));
+                  });
   const auto try_unit = [&](const std::string& unit, int64_t size) {
     begin.Try(
         "down " + unit,
@@ -270,6 +313,8 @@ void GuessKeyRanges(Guesses& guesses) {
   GuessFurtherEnd(end, problem, page_size);
   end.TryAnywhere("lost", false, "The last keys of a row have no weight");
   end.TryAnywhere("further", true, "Keys past a row's last one have weight");
+
+  if (!guesses.Has(Insight::kCause)) GuessLostValues(guesses);
 
   EdgeGuesses begin(guesses, Edge::kBegin);
   if (problem.visibility.window_left != kNoWindow)

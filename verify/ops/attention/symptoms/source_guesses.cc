@@ -109,6 +109,23 @@ class SourceGuesses {
               "Rows are computed from the query of another head (head {} uses that of head {})",
               choice.row->head, choice.which);
         });
+    for (const bool of_rope : {true, false}) {
+      if (problem_.form != CacheForm::kLatent || problem_.latent_width == problem_.qk_width) break;
+      guesses_.TryEach(
+          Text("row/part of head {}", of_rope), Insight::kKind, other_heads,
+          [&](const Row& row, int64_t head) {
+            std::vector<float> query = of_rope ? reader_.Query(row.token * heads + head) : row.q;
+            const std::vector<float> latent =
+                of_rope ? row.q : reader_.Query(row.token * heads + head);
+            std::copy_n(latent.begin(), problem_.latent_width, query.begin());
+            return row.Misfit(Attended(row, query, *row.list, *row.list));
+          },
+          [&](const Choice& choice) {
+            return Text(
+                "The {} part of a query is that of another head (head {} uses that of head {})",
+                of_rope ? "rope" : "latent", choice.row->head, choice.which);
+          });
+    }
     guesses_.TryEach(
         "row/token", Insight::kKind, OtherTokens,
         [&](const Row& row, int64_t token) { return whole(row, token * heads + row.head); },
@@ -210,11 +227,13 @@ class SourceGuesses {
                  [&](int64_t key) { return key + step * page; });
       }
     }
+    TryMoved("slot mask", "the slot position & (page size - 1), not position % page size",
+             [&](int64_t key) { return key / page * page + (key & (page - 1)); });
     TryMoved("first page", "the request's first page", [&](int64_t key) { return key % page; });
     for (int64_t size = 8; size <= 4096; size *= 2) {
       TryMoved(Text("bit {}", size), Text("{0} keys earlier, in every second block of {0}", size),
                [&](int64_t key) { return key & ~size; });
-      TryMoved(Text("wrap {}", size), Text("its position modulo {}", size),
+      TryMoved(Text("wrap {}", size), Text("that position modulo {}", size),
                [&](int64_t key) { return key % size; });
       if (page == 1 || size <= page) continue;
       TryMoved(Text("tile page {}", size), Text("the first page of its tile of {}", size),
@@ -235,7 +254,7 @@ class SourceGuesses {
                 const std::function<int64_t(int64_t)>& source_of) {
     for (const std::string_view part : {"value", "key", "key and value"}) {
       guesses_.Try(Text("position/{} {}", part, form),
-                   Text("At each position, the {} is read from {}", part, place),
+                   Text("At each position, the kernel reads the {} from {}", part, place),
                    [&](const Row& row) {
                      const auto source = [&](int64_t key) {
                        return std::clamp<int64_t>(source_of(key), 0, row.list->Size() - 1);

@@ -157,6 +157,14 @@ class SplitGuesses {
     }
     if (!doubled.empty())
       return add("keys/runs doubled", Text("Some keys count twice (such as {})", doubled));
+    const auto is_whole = [&](double factor) {
+      return std::fabs(factor / usual - std::round(factor / usual)) < 0.1;
+    };
+    if (std::ranges::all_of(runs.factors, is_whole) && std::ranges::min(runs.factors) < 0.02) {
+      return add(
+          "position/runs",
+          "Some keys are read twice and others never, as when a page or a slot is indexed wrongly");
+    }
     std::vector<std::string> parts;
     for (size_t i = 0; i < std::min<size_t>(runs.factors.size(), 4); ++i)
       parts.push_back(Text("{:.3g} from key {}", runs.factors[i], runs.edges[i]));
@@ -198,7 +206,9 @@ class SplitGuesses {
         return "";
       }
     }
-    return found.empty() ? "" : Text("keys {} of {}", Join(found, ", "), row.length);
+    const bool is_one = found.size() == 1 && found.front().find(' ') == std::string::npos;
+    return found.empty() ? ""
+                         : Text("key{} {} of {}", is_one ? "" : "s", Join(found, ", "), row.length);
   }
 
   // The lengths that a split of this row may have.

@@ -1,5 +1,6 @@
 #include <numbers>
 
+#include <numeric>
 #include "numerics/format.h"
 #include "support/text.h"
 #include "verify/ops/attention/symptoms/descriptions.h"
@@ -17,6 +18,22 @@ double RightLse(const Row& row) {
 
 double StoredLseOf(const RowReader& reader, const Row& row) {
   return reader.Outputs().lse[row.index] * LseUnit(reader.Problem());
+}
+
+// What a merge takes as its maximum, for a row in one split and in each of a few equal ones.
+Numbers LargestPartLses(const Row& row) {
+  Numbers largest;
+  for (const int64_t count : {1, 2, 3, 4, 8}) {
+    const int64_t size = (row.length + count - 1) / count;
+    double most = row.sink;
+    for (int64_t first = 0; first < row.length; first += size) {
+      const auto part = std::span(row.weights).subspan(first, std::min(size, row.length - first));
+      most = std::max(most,
+                      AddLogs(row.lse, row.sink) + std::log(std::reduce(part.begin(), part.end())));
+    }
+    largest.push_back(most);
+  }
+  return largest;
 }
 
 // Whether the kernel's LSE is this one, but for rounding.
@@ -52,8 +69,9 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
   const auto add_if = [&](const char* form, Insight insight, const std::string& text,
                           const std::function<bool(const Row&)>& holds) {
     if (std::ranges::all_of(rows, holds))
-      symptoms.push_back(
-          {Text("lse/{}", form), insight, Text("Only the LSE is wrong: {} ({})", text, example)});
+      symptoms.push_back({Text("lse/{}", form), insight,
+                          Text("Only the LSE is wrong{} {} ({})",
+                               text.starts_with("in ") ? "," : ":", text, example)});
   };
   const auto guess = [&](const char* form, const std::string& text,
                          const std::function<double(const Row&)>& lse) {
@@ -80,6 +98,25 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
         [&](const Row& row) { return row.top + sum_of(row) * log2e; });
   guess("unscaled maximum", "its maximum lacks the factor sm_scale",
         [&](const Row& row) { return row.top / problem.score.scale + sum_of(row); });
+  guess("base-2 merge", "the merge adds a logarithm in base 2 to a maximum in base e",
+        [&](const Row& row) {
+          for (const double largest : LargestPartLses(row)) {
+            const double merged = largest + (RightLse(row) - largest) * log2e;
+            if (IsLse(reader, row, merged)) return merged;
+          }
+          return double{NAN};
+        });
+  for (const double before : {problem.score.scale, 1.0}) {
+    guess("rounded scores", "it fits scores that are rounded to 16 bits", [&](const Row& row) {
+      double lse = problem.lse_sink == LseSink::kIncluded ? row.sink : -INFINITY;
+      for (int64_t key = row.band.begin; key < row.band.end; ++key) {
+        const double x = RoundTo(row.scaled[key] / before, problem.query_format,
+                                 Rounding::kNearestEven, Overflow::kSaturate);
+        if (row.Sees(key)) lse = AddLogs(lse, row.Score(key, x * before));
+      }
+      return lse;
+    });
+  }
   guess("negated", "it has the wrong sign", [](const Row& row) { return -RightLse(row); });
   add_if("16 bits", Insight::kCause, "it is rounded to 16 bits", [&](const Row& row) {
     const double stored = reader.Outputs().lse[row.index];
@@ -107,7 +144,7 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
           [&](const Row& row) { return RightLse(row) + offset; });
     if (symptoms.size() > known) symptoms.back().size = offset;
   }
-  add_if("empty", Insight::kCause, "that of a row that sees no key",
+  add_if("empty", Insight::kCause, "in rows that see no key",
          [](const Row& row) { return row.seen == 0; });
   add_if("overflow", Insight::kCircumstance,
          "it overflows where the sink is over 88 above the scores", [&](const Row& row) {

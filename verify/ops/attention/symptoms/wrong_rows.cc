@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "verify/ops/attention/symptoms/descriptions.h"
 #include "verify/ops/attention/symptoms/guesses.h"
 #include "verify/ops/least_squares.h"
@@ -14,6 +16,16 @@ enum class Mixture {
   kHiddenKeys,
   kNone,
 };
+
+double RelativeError(const Row& row) {
+  double errors = 0;
+  double squares = 0;
+  for (size_t column = 0; column < row.out.size(); ++column) {
+    errors += std::pow(row.out[column] - row.reference[column], 2);
+    squares += std::pow(row.reference[column], 2);
+  }
+  return std::sqrt(errors / squares);
+}
 
 // The misfit that is left by the best weights of any kind on these keys. Negative if they are so
 // many that any row would fit.
@@ -35,7 +47,11 @@ double MisfitOfAnyWeights(const Row& row, bool with_hidden) {
   const LinearFit fit = LeastSquares(values, target);
   double squares = 0;
   for (const double left : fit.residual) squares += left * left;
-  const bool is_telling = 3 * fit.rank <= 2 * std::ranges::count(reached, true) ||
+  // Where each key has a channel of its own any row fits, but hardly with weights that add up.
+  const double total = std::reduce(fit.factors.begin(), fit.factors.end());
+  const double right = std::reduce(row.weights.begin(), row.weights.end());
+  const bool adds_up = std::fabs(total - right) < std::min(0.01, RelativeError(row) / 10);
+  const bool is_telling = adds_up || 3 * fit.rank <= 2 * std::ranges::count(reached, true) ||
                           std::sqrt(squares) > kRounding || with_hidden;
   return is_telling && 4 * fit.rank <= 3 * std::ssize(row.out) ? std::sqrt(squares) : -1;
 }
@@ -48,16 +64,6 @@ Mixture MixtureOf(const Row& row) {
   const double all = MisfitOfAnyWeights(row, true);
   if (all < 0) return Mixture::kUnknown;
   return all <= kRounding && all < own / 4 ? Mixture::kHiddenKeys : Mixture::kNone;
-}
-
-double RelativeError(const Row& row) {
-  double errors = 0;
-  double squares = 0;
-  for (size_t column = 0; column < row.out.size(); ++column) {
-    errors += std::pow(row.out[column] - row.reference[column], 2);
-    squares += std::pow(row.reference[column], 2);
-  }
-  return std::sqrt(errors / squares);
 }
 
 }  // namespace

@@ -80,6 +80,7 @@ void AddLseConventions(const SampledCall& sample, std::vector<KernelTrait>& trai
                                 Text("The kernel's LSE is in base {}", Name(best.lse_base))));
     // On peaked rows, a scale that is log2(e) too large comes near, but not this near.
     traits.back().certain = least < 1e-3 * stated;
+    traits.back().doubtful = !traits.back().certain;
   }
   if (best.lse_sink != problem.lse_sink) {
     const bool included = best.lse_sink == LseSink::kIncluded;
@@ -105,9 +106,9 @@ std::vector<KernelTrait> AttentionConventions(const Case& failed, const CaseResu
   const bool doubtful =
       std::ranges::all_of(result.row_ratios, [](float ratio) { return ratio > 1; });
   if (rows.empty_with_numbers && !contract.empty_rows_unwritten) {
-    traits.push_back(
-        Convention("empty_rows_unwritten", "true",
-                   "The kernel leaves rows with no keys unwritten, so callers must mask them"));
+    traits.push_back(Convention(
+        "empty_rows_unwritten", "true",
+        "Rows with no keys hold other numbers than 0, as if unwritten, so callers must mask them"));
     traits.back().catalogued = false;
     traits.back().doubtful = doubtful;
   } else if (rows.empty_with_nan && !contract.empty_rows_nan) {

@@ -165,6 +165,11 @@ std::optional<RoundingGuess> BestRounding(std::span<const RowResponse> heavy) {
                                                         {kE4m3, 448}, {kE4m3, 240}, {kE5m2, 1}};
   std::optional<RoundingGuess> best;
   double most = 0;
+  // Designed rows share their scores, so any mistake in those can lean toward a coarse rounding in
+  // every row. It leaves nearly all of the error unexplained.
+  constexpr double kLeastExplainedByFp8 = 0.05;
+  double energy = 0;
+  for (const RowResponse& row : heavy) energy += row.energy;
   for (const Pivot& pivot : Pivots()) {
     const PivotedRows rows(heavy, pivot);
     for (const auto& [format, scale] : types) {
@@ -173,6 +178,7 @@ std::optional<RoundingGuess> BestRounding(std::span<const RowResponse> heavy) {
       for (const Rounding mode : {Rounding::kNearestEven, Rounding::kTowardZero}) {
         const Correlation correlation = rows.OfRounding({format, mode}, scale);
         if (!Describes(correlation) || correlation.Deviations() <= most) continue;
+        if (format.Bits() == 8 && correlation.Explained() < kLeastExplainedByFp8 * energy) continue;
         most = correlation.Deviations();
         best = {{format, mode}, scale, pivot};
       }
