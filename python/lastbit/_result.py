@@ -33,7 +33,7 @@ class ErrorFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class RunFinding:
-    """Something that is true of the kernel, such as a convention that its profile lacks."""
+    """What is wrong with the kernel and when, or a convention that its profile lacks."""
 
     summary: str
     cases: tuple[str, ...]

@@ -7,6 +7,7 @@
 #include "verify/ops/registry.h"
 #include "verify/profile/profile.h"
 #include "verify/report/text_report.h"
+#include "verify/run/diagnosis.h"
 
 namespace lastbit {
 namespace {
@@ -58,6 +59,21 @@ TEST_P(Steps, EveryFaultIsCaughtAndNamed) {
       }
       EXPECT_TRUE(named) << planted.Spelling();
     }
+  }
+}
+
+TEST_P(Steps, ShrinkersGiveSmallerCallsThatCanBeJudged) {
+  const Case& call = calls_.front();
+  const Case completed = op_.Emulate(call, profile_, {2});
+  const CaseResult result = VerifyCase(completed, profile_, Tier::kBound, {2});
+  const std::vector<Shrinker> shrinkers = model_.Shrinkers(completed, result, profile_);
+  ASSERT_FALSE(shrinkers.empty());
+  for (const Shrinker* shrinker : {&shrinkers.front(), &shrinkers.back()}) {
+    const Case smaller = (*shrinker)().value();
+    EXPECT_LT(BytesOf(smaller), BytesOf(call));
+    const CaseResult own =
+        VerifyCase(op_.Emulate(smaller, profile_, {2}), profile_, Tier::kBound, {2});
+    EXPECT_EQ(own.verdict, Verdict::kPass) << CaseText(own);
   }
 }
 

@@ -158,7 +158,12 @@ class Learner {
       if (2 * kept_beside > beside) return false;
       if (beside > 0 && kept_beside == 0 && 10 * kept < whole) return true;
     }
-    if (scope != Property::Scope::kCall && kept == 0 && failing_.size() == all_.size()) return true;
+    // With no call that passed, it only describes the rows. Any few of those have the lowest
+    // scores.
+    const bool is_usual_number = properties_[criterion.property].kind == Property::Kind::kNumber &&
+                                 std::fabs(criterion.value) < 20;
+    if (scope != Property::Scope::kCall && kept == 0 && failing_.size() == all_.size())
+      return !is_usual_number;
     return std::pow((kept + 1) / (whole + 1), failing_cases_) < kChance;
   }
 

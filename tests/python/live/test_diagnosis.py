@@ -80,7 +80,9 @@ def test_an_uncatalogued_fault_is_not_blamed_on_another(tmp_path):
 
 def test_a_fault_at_some_lengths_is_described_by_them(tmp_path):
     done = command.verify(record(tmp_path / "case.safetensors", "key-off-by-one"))
-    assert "a length of 1 more than a multiple of" in done.stdout
+    (finding,) = done.report["findings"]
+    assert finding["summary"].startswith("The last key of a request has no weight")
+    assert "length is 1 more than a multiple of" in finding["summary"]
     assert "only under some condition" in done.stdout
     assert "key-off-by-one" in done.case["diagnosis"]
 

@@ -95,6 +95,7 @@ void Fit::Add(const ObservedTile& observed, const AttentionOutputs& faulty,
     exact_ = exact_ && distance == 0;
     failing_rows_ += failed ? 1 : 0;
     has_numbers_ = has_numbers_ || (failed && Length(row) > 0);
+    has_only_zeros_ = has_only_zeros_ && (!failed || std::ranges::count(row, 0) == std::ssize(row));
     if (observed.outputs.lse.empty()) continue;
 
     const auto distance_of = [&](const AttentionOutputs& outputs) {

@@ -46,7 +46,7 @@ class Fit {
     return out_.unexplained + out_.loose == 0 && (exact_ || gross_ || IsMuchNearer());
   }
 
-  bool HasNumbers() const { return has_numbers_; }
+  bool HasOnlyZeros() const { return has_only_zeros_; }
   bool IsContradicted() const;
 
   // Follows "Replaying it".
@@ -72,7 +72,8 @@ class Fit {
   Tally lse_;
   int failing_rows_ = 0;
   bool exact_ = true;
-  bool gross_ = false;        // A failing row is well outside the noise of the correct replay.
+  bool gross_ = false;  // A failing row is well outside the noise of the correct replay.
+  bool has_only_zeros_ = true;
   bool has_numbers_ = false;  // A failing row holds more than NaN and zeros.
 };
 

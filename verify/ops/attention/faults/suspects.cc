@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kAllowance = 2'000'000;
 constexpr int64_t kCostOfFp8 = 4;
 // A long row could try only a few faults with all of that.
-constexpr int64_t kAllowanceOfLongRows = 600'000;
+constexpr int64_t kAllowanceOfLongRows = 400'000;
 constexpr int64_t kLongRow = 32'768;
 constexpr int64_t kAllowanceOnceExplained = 400'000;
 constexpr int64_t kKeysOfSample = 16'384;  // For the failing tiles, and again for the passing.
@@ -171,8 +171,8 @@ class Search {
       if (!fit || !score || (measured_ && !fit->IsClose())) continue;
       // Of the many structures, one will match an error the size of the noise by chance.
       if (structure != nullptr && fit->IsWithinNoise()) continue;
-      // And one will put NaN or zeros into any single tile.
-      if (structure != nullptr && !fit->HasNumbers() && failing_tiles_ < 2) continue;
+      // And one will leave any single tile unwritten.
+      if (structure != nullptr && fit->HasOnlyZeros() && failing_tiles_ < 2) continue;
       const double for_structure =
           fit->IsContradicted() ? kForStructureAndCondition : kForStructure;
       const auto place = static_cast<double>(std::ranges::find(faults_, &fault) - faults_.begin());

@@ -15,17 +15,7 @@ Numbers WithHiddenKeys(const Row& row, const std::function<double(double)>& hide
   return row.Mix(row.Softmax({0, row.length}, score_of, row.sink));
 }
 
-void GuessHiddenScores(Guesses& guesses) {
-  guesses.Try("keys/masked with 0",
-              "Hidden keys get a score of 0 instead of -inf, and so have weight",
-              [](const Row& row) { return WithHiddenKeys(row, [](double) { return 0; }); });
-  if (const double cap = guesses.Problem().score.softcap; cap > 0) {
-    guesses.Try(
-        "keys/masked before cap",
-        "The mask is applied before the soft cap, which turns -inf into -softcap, so hidden "
-        "keys have weight",
-        [&](const Row& row) { return WithHiddenKeys(row, [&](double) { return -cap; }); });
-  }
+void GuessFiniteMask(Guesses& guesses) {
   const auto sizes = [](const Row& /*row*/) {
     return std::vector<int64_t>{100, 1000, 10'000, 30'000, 50'000, 65'504, 100'000};
   };
@@ -38,12 +28,10 @@ void GuessHiddenScores(Guesses& guesses) {
           best = std::min({best, row.Misfit(WithHiddenKeys(row, [&](double) { return mask; })),
                            row.Misfit(WithHiddenKeys(row, [&](double s) { return s + mask; }))});
         }
-        // With no mask at all, the same keys may take the weight.
-        return row.Misfit(WithHiddenKeys(row, std::identity())) <= kRounding &&
-                       std::fabs(row.top) < 100 &&
-                       *std::ranges::max_element(row.scores) < row.top + 100
-                   ? INFINITY
-                   : best;
+        // On usual scores it would hide the keys all the same.
+        const bool is_extreme =
+            std::fabs(row.top) >= 100 || std::ranges::max(row.scores) >= row.top + 100;
+        return is_extreme ? best : INFINITY;
       },
       [](const Choice& choice) {
         return Text(
@@ -51,6 +39,19 @@ void GuessHiddenScores(Guesses& guesses) {
             "scores are extreme (as in a row whose top score is {:.4g})",
             choice.row->top);
       });
+}
+
+void GuessHiddenScores(Guesses& guesses) {
+  guesses.Try("keys/masked with 0",
+              "Hidden keys get a score of 0 instead of -inf, and so have weight",
+              [](const Row& row) { return WithHiddenKeys(row, [](double) { return 0; }); });
+  if (const double cap = guesses.Problem().score.softcap; cap > 0) {
+    guesses.Try(
+        "keys/masked before cap",
+        "The mask is applied before the soft cap, which turns -inf into -softcap, so hidden "
+        "keys have weight",
+        [&](const Row& row) { return WithHiddenKeys(row, [&](double) { return -cap; }); });
+  }
 }
 
 void GuessCustomMask(Guesses& guesses) {
@@ -117,6 +118,7 @@ void GuessMasks(Guesses& guesses) {
   if (guesses.Problem().visibility.mask) GuessCustomMask(guesses);
   if (std::ranges::all_of(guesses.Rows(), [](const Row& row) { return row.seen == row.length; }))
     return;
+  GuessFiniteMask(guesses);
   GuessHiddenScores(guesses);
   for (const int64_t step : {-1, 1}) {
     guesses.Try(

@@ -113,9 +113,11 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
                                is_lse_right ? "values are read" : "keys and values are read"));
   }
   if (error < kSmallError && !most_are(Mixture::kOwnKeys) && !most_are(Mixture::kHiddenKeys)) {
-    add("sums/noisy", Text("Rows err by {}, more than rounding explains and with no pattern over "
-                           "the keys, as when a sum is kept in 16 bits",
-                           percent));
+    add("sums/noisy",
+        Text("Rows err by {}, more than rounding explains and with no pattern over the keys, as "
+             "when {} kept in 16 bits",
+             percent,
+             most_are(Mixture::kNone) || is_lse_right ? "a sum is" : "scores or sums are"));
   }
   symptoms.push_back({"wrong/any", Insight::kBare,
                       Text("Rows are wrong by {}{}", percent,

@@ -10,6 +10,9 @@ namespace {
 
 constexpr int kShortcutRows = 64;
 
+// In a longer row single roundings no longer show, and looking takes seconds.
+constexpr int64_t kLongestTellingRow = 20'000;
+
 // Even MXFP4 queries leave less error than this, unless the scores are huge.
 constexpr double kHopelessMisfit = 0.6;
 
@@ -116,7 +119,9 @@ class ShortcutList {
             MeasuredCost(false) +
                 (format == kFp16 ? Vanishing(format, fit.top_weight.value_or(1)) : ""),
             declared);
-    trait.certain = trait.catalogued = format.Bits() == 8;
+    trait.catalogued = format.Bits() == 8;
+    // No rounding of the weights errs by more, so a larger error has another cause.
+    trait.certain = trait.catalogued && MeasuredFigures(call_).rms < format.UnitRoundoff();
   }
 
   void AddUnderflow(const Format& format, double measured_top) {
@@ -194,7 +199,10 @@ std::vector<KernelTrait> AttentionShortcuts(std::span<const Case> calls,
   std::vector<SampledCall> samples;
   for (const Case& call : calls) {
     const auto rows = static_cast<int>(calls.size() > 1 ? kShortcutRows / 2 : kShortcutRows);
-    SampledCall sample = BestFitting(TellingTiles(call, contract, row_ratios, rows), contract);
+    const std::shared_ptr<const CallTiles> tiles = TellingTiles(call, contract, row_ratios, rows);
+    const auto is_long = [](const RowTile& tile) { return tile.length > kLongestTellingRow; };
+    if (std::ranges::all_of(tiles->tiles, is_long)) continue;
+    SampledCall sample = BestFitting(tiles, contract);
     if (sample.Stored().fp8_out) continue;  // Its own rounding hides every shortcut.
     if (sample.Misfit() < kHopelessMisfit) samples.push_back(std::move(sample));
   }

@@ -1,0 +1,57 @@
+"""One finding for each bug of a live kernel, with a condition that new calls have confirmed."""
+
+import json
+import shlex
+
+import command
+import pytest
+from harness import KERNELS, verify
+
+pytest.importorskip("torch")
+
+
+def findings_of(folder, name, *families):
+    only = [word for family in families for word in ("--only", family)]
+    kernel = f"{KERNELS / 'conditional.py'}:{name}"
+    assert verify(folder, kernel, "--device", "cpu", "--dtypes", "bf16", *only).status == 1
+    return json.loads((folder / "report.json").read_text())["findings"]
+
+
+def test_a_threshold_is_bisected_and_the_smallest_case_shows_it(tmp_path):
+    (finding,) = findings_of(tmp_path, "truncated", "witness", "weak", "faint", "pages-16")
+    assert finding["summary"].startswith("Keys 777 and above have no weight")
+    assert finding["summary"].endswith("only when the request's length is above 777.")
+    assert len(finding["cases"]) > 1
+    assert finding["path"] in shlex.split(finding["rerun"])
+    (again,) = command.verify(tmp_path / finding["path"]).report["findings"]
+    assert "no weight" in again["summary"]
+
+
+def test_overrun_heads_fail_only_below_16(tmp_path):
+    (finding,) = findings_of(tmp_path, "head_overrun", "heads")
+    assert "overwritten by the padding heads of an earlier token" in finding["summary"]
+    assert "only when the number of heads is below 16" in finding["summary"]
+
+
+def test_two_bugs_are_two_findings(tmp_path):
+    hot, crash = findings_of(tmp_path, "two_bugs", "heads", "pages")
+    assert hot["summary"] == (
+        "The softmax scale is 1.250 times the one given; "
+        "it fails only when the number of heads is above 41."
+    )
+    assert crash["summary"].startswith("The kernel raised IndexError: slot")
+    assert "only when the page size is" in crash["summary"]
+    assert not set(hot["cases"]) & set(crash["cases"])
+
+
+def test_shrinking_does_not_slip_into_another_bug(tmp_path):
+    (finding,) = findings_of(tmp_path, "hot_or_empty", "heads-128")
+    tensors, _ = command.load(tmp_path / finding["path"])
+    assert tensors["q"].shape[:2] == (1, 64)
+
+
+def test_another_op_is_explained_and_shrunk(tmp_path):
+    (finding,) = findings_of(tmp_path, "merge_of_few_parts", "merge_states")
+    assert "only when the number of parts is above 11" in finding["summary"]
+    tensors, _ = command.load(tmp_path / finding["path"])
+    assert tensors["part_out"].shape[:3] == (12, 1, 1)

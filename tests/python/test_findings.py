@@ -1,0 +1,161 @@
+"""What a finding says of recorded calls: real bugs, and mistakes made in plain NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from command import ROOT, run, save, verify
+
+FIELD = ROOT / "tests" / "data" / "field"
+BUGS = ROOT / "docs" / "cases"
+BF16 = ml_dtypes.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        (FIELD / "bug-aiter-mtp-masked-segment", "wholly masked split reports as 0"),
+        (FIELD / "bug-gptoss-start-q", "its cached context, have no weight (such as keys 0 to 37"),
+        (FIELD / "edge-aiter-a8w8-page-tail", "unused tail of a request's last page"),
+        (FIELD / "edge-flaggems-empty-row-nan", "NaN in rows with no keys"),
+        (FIELD / "edge-gptoss-inf-sink", "NaN for an infinite sink"),
+        (FIELD / "edge-vllm-merge-zero-times-nan", "empty part's output by 0"),
+        (BUGS / "cudnn-finite-mask", "masked by a finite number"),
+        (BUGS / "flashinfer-alibi-softcap", "sm_scale is then applied a second time"),
+        (BUGS / "sglang-sink-overflow", "overflows where the sink is over 88 above"),
+        (BUGS / "vllm-one-head", "scores that are rounded to 16 bits"),
+        (BUGS / "vllm-unified-window", "their values are missing from the output"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_real_bug_gets_one_true_finding(path, words):
+    (finding,) = verify(path.with_suffix(".safetensors")).report["findings"]
+    assert words in finding["summary"]
+    assert finding.get("fault", "scores-rounded") == "scores-rounded"
+
+
+def softmax(scores, extra=0.0):
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    return weights / (weights.sum(-1, keepdims=True) + extra * np.exp(-top))
+
+
+def without(scores, keys):
+    scores = scores.copy()
+    scores[:, keys] = -np.inf
+    return softmax(scores)
+
+
+def merged_by_mean(scores):
+    splits = np.array_split(scores, range(80, scores.shape[1], 80), axis=1)
+    return np.concatenate([softmax(split) for split in splits], axis=1) / len(splits)
+
+
+def merged_by_bf16_lses(scores):
+    splits = np.array_split(scores + 20, range(96, scores.shape[1], 96), axis=1)
+    lses = np.stack([np.log(np.exp(split).sum(-1)) for split in splits], axis=1)
+    shares = softmax(lses.astype(BF16).astype(float))
+    return np.concatenate([softmax(s) * shares[:, i, None] for i, s in enumerate(splits)], axis=1)
+
+
+def not_rescaled(scores):
+    running = np.maximum.accumulate(scores, axis=1)
+    tile_ends = np.minimum(np.arange(scores.shape[1]) // 48 * 48 + 47, scores.shape[1] - 1)
+    return softmax(scores) * np.exp(running[:, -1:] - running[:, tile_ends])
+
+
+# From one KV head's scores and values, and the other head's values.
+MISTAKES = {
+    "Keys 192 and above have no weight": lambda s, v, _: without(s, slice(192, None)) @ v,
+    "Some keys have no weight (such as keys 37 to 90 of": lambda s, v, _: (
+        without(s, slice(37, 91)) @ v
+    ),
+    "The softmax scale is 1.030 times the one given": lambda s, v, _: softmax(s * 1.03) @ v,
+    "The output is 0.980": lambda s, v, _: 0.98 * softmax(s) @ v,
+    "The denominator has extra mass": lambda s, v, _: softmax(s, extra=333.3) @ v,
+    "merged by a plain mean, not weighted by their LSEs (with 80 keys": lambda s, v, _: (
+        merged_by_mean(s) @ v
+    ),
+    "accumulator is not rescaled when the running maximum rises": lambda s, v, _: (
+        not_rescaled(s) @ v
+    ),
+    "read the values of the wrong KV head": lambda s, _, other: softmax(s) @ other,
+    "reads the value from the key after": lambda s, v, _: (
+        softmax(s) @ v[np.minimum(np.arange(len(v)) + 1, len(v) - 1)]
+    ),
+    "Channels 64 to 127 of the 128 in a row are 0": lambda s, v, _: (
+        softmax(s) @ v * (np.arange(128) < 64)
+    ),
+    "The scores are rounded to 16 bits": lambda s, v, _: (
+        softmax((s + 20).astype(BF16).astype(float)) @ v
+    ),
+    "LSEs are kept in 16 bits": lambda s, v, _: merged_by_bf16_lses(s) @ v,
+}
+
+
+def record(path, attend, offset=0.0, lengths=(304, 208), source="numpy"):
+    """One query of 8 heads on 2 KV heads for each request. `offset` raises every score."""
+    random = np.random.default_rng(lengths)
+    q = random.normal(size=(len(lengths), 8, 128))
+    k, v = random.normal(size=(2, len(lengths), 320, 2, 128))
+    scale = 0.125
+    q[..., 0], k[..., 0] = offset, 1 / scale
+    q, k, v = (x.astype(BF16) for x in (q, k, v))
+    out = np.empty(q.shape)
+    for request, length in enumerate(lengths):
+        keys, values = (x[request, :length].astype(float) for x in (k, v))
+        for head in range(2):
+            rows = slice(4 * head, 4 * head + 4)
+            scores = q[request, rows].astype(float) @ keys[:, head].T * scale - offset
+            out[request, rows] = attend(scores, values[:, head], values[:, 1 - head])
+    tensors = {
+        "q": q,
+        "k_cache": k.reshape(-1, 16, 2, 128),
+        "v_cache": v.reshape(-1, 16, 2, 128),
+        "block_table": np.arange(20 * len(lengths)).reshape(-1, 20),
+        "seq_lens": np.array(lengths),
+        "out": out.astype(BF16),
+    }
+    metadata = {"op": "paged_attention", "sm_scale": str(scale), "source": source}
+    return save(path.with_suffix(".safetensors"), tensors, metadata)
+
+
+def right(scores, values, _):
+    return softmax(scores) @ values
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_is_measured_in_the_output_alone(tmp_path, words):
+    path = record(tmp_path / "case", MISTAKES[words], offset=20 * ("16 bits" in words))
+    (finding,) = verify(path).report["findings"]
+    assert words in finding["summary"]
+
+
+def test_an_error_with_no_pattern_is_given_no_cause(tmp_path):
+    random = np.random.default_rng(1)
+    path = record(tmp_path / "case", lambda s, v, _: softmax(s + random.normal(size=s.shape)) @ v)
+    done = verify(path)
+    (finding,) = done.report["findings"]
+    assert finding["summary"].startswith("Rows are wrong by")
+    assert "fault" not in finding
+    assert done.case["diagnosis"] == []
+
+
+def test_files_of_one_kernel_share_a_finding_that_comes_first(tmp_path):
+    cut, _, scaled, *_ = MISTAKES.values()
+    record(tmp_path / "a", cut)
+    record(tmp_path / "b", cut, lengths=(256, 100, 320))
+    record(tmp_path / "c", right, lengths=(192, 50))
+    record(tmp_path / "d", scaled, source="another kernel")
+    page, summary = tmp_path / "report.html", tmp_path / "report.md"
+    done = verify(tmp_path, "--html", page, "--markdown", summary)
+    first, second = done.report["findings"]
+    assert (first["cases"], second["cases"]) == (["a", "b"], ["d"])
+    assert first["path"].endswith("a.safetensors")
+    assert done.stdout.startswith(f"FINDING {first['summary']}\n")
+    for text in (page.read_text(), summary.read_text()):
+        assert text.index("Keys 192 and above") < text.index("Covered by")
+
+
+def test_a_pass_has_no_finding(tmp_path):
+    done = run("verify", record(tmp_path / "case", right))
+    assert (done.returncode, "FINDING" in done.stdout) == (0, False)
