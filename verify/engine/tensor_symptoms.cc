@@ -127,7 +127,8 @@ class OutputStudy {
       Add("overflow", Insight::kCause,
           Text("overflows: values beyond {}'s largest number, {}, are not clamped to it and become "
                "{}",
-               format_->name, format_->Max(), given_[wrong_.front()]));
+               format_->name, format_->Max(),
+               std::isnan(given_[wrong_.front()]) ? "NaN" : Text("{}", given_[wrong_.front()])));
     } else if (Most(is_broken)) {
       Add("nan", Insight::kDescription,
           Text("holds NaN or infinity{} ({})", ColumnsText(), example_));

@@ -236,7 +236,8 @@ std::string ThresholdText(const Property& property, const Criterion& criterion) 
     return Text("about {:.3g} or {}", criterion.value, is_lower ? "more" : "less");
   const bool is_exact =
       !criterion.passes.empty() && std::fabs(criterion.passes.front() - criterion.value) == 1;
-  if (!is_lower && criterion.value <= 1 && is_exact && criterion.passes.front() == 1) return "0";
+  if (!is_lower && criterion.value <= 1 && is_exact)
+    return criterion.value == 1 ? "at most 1" : "0";
   if (is_exact) return Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
   return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
 }

@@ -154,7 +154,7 @@ def test_a_report_named_dash_has_standard_output_to_itself(kind, tmp_path):
     case = write_wrong(tmp_path / "wrong.safetensors")
     done = run("verify", case, f"--{kind}", "-", cwd=tmp_path)
     assert done.returncode == 1
-    assert done.stderr.startswith("FAIL wrong")
+    assert "\nFAIL wrong" in done.stderr
     assert done.stdout.startswith({"json": "{", "markdown": "#"}.get(kind, "<"))
     assert list(tmp_path.iterdir()) == [case]
 

@@ -69,6 +69,25 @@ bool IsRankedBy(const FailedList& list, const std::function<double(float)>& rank
   return list.chosen.size() == list.right.size();
 }
 
+// Whether many keys that 16 bits cannot tell from the last chosen one are ranked rightly, before
+// the first that is not.
+bool IsRankedUpToALimit(const FailedList& list) {
+  constexpr int64_t kFewestRanked = 32;
+  const auto coarse = [](float logit) {
+    return RoundTo(logit, kBf16, Rounding::kTowardZero, Overflow::kNonFinite);
+  };
+  int64_t ranked = 0;
+  for (int64_t key = 0; key < list.length; ++key) {
+    if (list.chosen.contains(key)) continue;
+    if (list.logits[key] > list.worst_chosen) break;
+    ranked += list.logits[key] < list.worst_chosen &&
+                      coarse(list.logits[key]) == coarse(list.worst_chosen)
+                  ? 1
+                  : 0;
+  }
+  return ranked >= kFewestRanked;
+}
+
 }  // namespace
 
 std::vector<Symptom> TopkSymptoms(const Case& failed, const CaseResult& result,
@@ -122,6 +141,13 @@ std::vector<Symptom> TopkSymptoms(const Case& failed, const CaseResult& result,
 
   add_if("choice/last", kCause, "The last key of a span is never chosen",
          [](const FailedList& list) { return list.missed == std::vector{list.length - 1}; });
+  add_if("choice/limit", kCause,
+         Text("Where many logits are nearly equal, only the first are ranked: later ones are left "
+              "out although they beat "
+              "chosen keys (from key {} of {} on), as when a buffer of candidates fills up",
+              first.missed.front(), first.length),
+         IsRankedUpToALimit);
+  if (!symptoms.empty()) return symptoms;
   add_if("choice/magnitude", kCause,
          "Keys are ranked by the magnitude of their logits, or negative logits in reverse",
          [](const FailedList& list) {
