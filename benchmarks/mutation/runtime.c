@@ -1,6 +1,11 @@
 #include "runtime.h"
 
 #include <math.h>
+#include <sys/time.h>
+
+#ifndef CPU_SECONDS
+#define CPU_SECONDS 0 /* For one call; 0 for no limit. */
+#endif
 
 static float FloatOf(uint32_t bits) {
   float value;
@@ -173,18 +178,28 @@ static Params ParamsOf(const LastbitCall* call) {
   };
 }
 
+/* SIGPROF ends a mutant that hangs. Unlike a time-out, it is not misled by a busy machine. */
+static void LimitCpuTime(int seconds) {
+  const struct itimerval limit = {.it_value = {.tv_sec = seconds}};
+  setitimer(ITIMER_PROF, &limit, NULL);
+}
+
 const LastbitCapability* lastbit_kernel_capability(int32_t index) {
   return index == 0 ? &kCapability : NULL;
 }
 
 int32_t lastbit_kernel_workspace_size(const LastbitCall* call, size_t* bytes) {
   const Params params = ParamsOf(call);
+  LimitCpuTime(CPU_SECONDS);
   *bytes = (size_t)WorkspaceBytes(&params);
+  LimitCpuTime(0);
   return LASTBIT_OK;
 }
 
 int32_t lastbit_kernel_run(const LastbitCall* call) {
   const Params params = ParamsOf(call);
+  LimitCpuTime(CPU_SECONDS);
   Launch(&params);
+  LimitCpuTime(0);
   return LASTBIT_OK;
 }

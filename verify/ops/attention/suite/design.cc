@@ -223,7 +223,10 @@ void Design::Query(int64_t row, const Gains& gains, Random& random, std::span<fl
     MarkGroup(row, kGroupGap / kMark * rope_unit, rope);
   }
   if (scenario_.score_offset != 0) {
-    rope[kOffsetAt] = static_cast<float>(scenario_.score_offset / offset_element_ * rope_unit);
+    const int sign =
+        scenario_.offset_by_row ? Random(scenario_.seed + row, "offset").Pick({-1, 0, 1}) : 1;
+    rope[kOffsetAt] =
+        static_cast<float>(sign * scenario_.score_offset / offset_element_ * rope_unit);
   }
 }
 

@@ -115,6 +115,28 @@ void AddOffsets(Planner& planner) {
   }
 }
 
+// A maximum that comes from another head, token or request cancels in the softmax, unless the rows'
+// scores lie too far apart for exp.
+void AddOffsetsByRow(Planner& planner) {
+  const auto add = [&](std::string_view name, std::vector<int64_t> lengths,
+                       std::vector<int64_t> tokens) {
+    Draft draft = planner.Begin(Text("offset-by-row-{}", name));
+    Scenario& scenario = draft.scenario;
+    scenario.types = TypesPreferring(planner, kBf16);
+    scenario.scores = Scores::kUniform;
+    scenario.score_range = 3;
+    scenario.score_offset = 130;
+    scenario.offset_by_row = true;
+    scenario.lengths = std::move(lengths);
+    scenario.tokens = std::move(tokens);
+    scenario.causal = true;
+    planner.Add(draft, 3);
+  };
+  add("batch", {2100, 70, 900, 3, 500, 1300}, {1});
+  add("alone", {3072}, {1});
+  if (planner.TakesSeveralQueries()) add("queries", {600, 90, 300}, {3, 8, 2});
+}
+
 // A mask that subtracts a large number, and does not replace the score, holds only up to a margin.
 void AddMargins(Planner& planner) {
   for (const double margin : {1e2, 1e3, 1e4, 1e5}) {
@@ -176,6 +198,7 @@ void AddNumberFamilies(Planner& planner) {
   AddPatterns(planner);
   AddQuantizedFamilies(planner);
   AddOffsets(planner);
+  AddOffsetsByRow(planner);
   AddMargins(planner);
   AddSinks(planner);
   AddScales(planner);

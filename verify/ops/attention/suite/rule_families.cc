@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include <tuple>
 #include "verify/engine/pairwise.h"
 #include "verify/ops/attention/suite/families.h"
 
@@ -25,6 +26,7 @@ class RuleFamilies {
     if (Takes("window_left")) AddWindows();
     if (Takes("window_left")) AddWindowNumbers();
     AddOtherBands();
+    AddBandsBeforeTheKeys();
     if (Takes("mask")) AddMasks();
     if (Takes("softcap")) AddCaps();
     if (Takes("alibi_slopes")) AddAlibi();
@@ -71,7 +73,7 @@ class RuleFamilies {
     return Begin(id, {70, 35, 1, 4}, {70, 291, 200, 131});
   }
 
-  void Add(Draft draft) {
+  void Add(Draft draft, int edition = 2) {
     Unseen& unseen = draft.scenario.rules.unseen;
     if (unseen == Unseen::kNan && planner_.Promised().reads_unseen_keys) unseen = Unseen::kDecoys;
     Scenario& scenario = draft.scenario;
@@ -79,7 +81,7 @@ class RuleFamilies {
       scenario.score_range = std::min(scenario.score_range, 400.0);
       scenario.score_offset = std::clamp(scenario.score_offset, -4000.0, 4000.0);
     }
-    planner_.Add(draft.id, {scenario}, CallMode::kFresh, Agreement::kNone).edition = 2;
+    planner_.Add(draft, edition);
   }
 
   // Kernels have one path for a batch of decodes, and another for any other.
@@ -181,6 +183,19 @@ class RuleFamilies {
     Add(draft);
   }
 
+  // With more queries than keys, positions are negative, and a tile of rows begins with empty ones.
+  void AddBandsBeforeTheKeys() {
+    if (!planner_.TakesSeveralQueries()) return;
+    for (const auto& [name, field, rules] :
+         {std::tuple("window", "window_left", Rules{.window_left = kShortWindow}),
+          std::tuple("chunk", "attention_chunk", Rules{.chunk = 24})}) {
+      if (!Takes(field)) continue;
+      Draft draft = Begin(Text("{}-empty-rows", name), {43, 5, 2, 1}, {40, 2, 0, 90});
+      draft.scenario.rules = rules;
+      Add(draft, 3);
+    }
+  }
+
   void AddMasks() {
     for (const int64_t size : {2, 7, 16, 33, 64}) {
       if (!planner_.TakesSeveralQueries()) break;
@@ -232,6 +247,10 @@ class RuleFamilies {
     draft.scenario.rules.softcap = kSmallCap;
     draft.scenario.score_range = 14;
     Add(draft);
+    Draft tiny = Decode("softcap-under-1");
+    tiny.scenario.rules.softcap = 0.75;
+    tiny.scenario.score_range = 4;
+    Add(tiny, 3);
     // A cache's scale goes inside the tanh.
     for (const Types& types : planner_.AllTypes()) {
       Draft typed = Begin(Text("softcap-{}", TypesLabel(types)), {1, 3}, {50, 90});

@@ -128,6 +128,7 @@ struct Scenario {
   Scores scores = Scores::kRandom;
   double score_range = 1;
   double score_offset = 0;
+  bool offset_by_row = false;  // Each row has the offset, its opposite, or none.
   double sm_scale = 0.1;
   Values values = Values::kWitness;
   double magnitude = 1;  // Of the cached values.
