@@ -6,7 +6,9 @@ import pytest
 from command import ROOT, run, verify
 
 # One input for each format of each path, empty rows, and the ops that a contract bears on.
-SAMPLE = re.compile(r"dense-|empty-first|merge_states\.pair-empty|chunked_prefill\.r|mla_layer")
+SAMPLE = re.compile(
+    r"dense-|empty-first|merge_states\.pair-empty|chunked_prefill\.r|mla_layer\.[dpr]"
+)
 
 
 def assert_no_failure(profile, folder):

@@ -39,6 +39,8 @@ void AddMaskedSplits(Planner& planner) {
   const Abilities& kernel = planner.Kernel();
   const bool has_positions = planner.Paged() || planner.Expanded();
   for (const double offset : {-150.0, -13000.0}) {
+    // With fp8 queries, the larger would leave the scores undecided.
+    if (offset < -1000 && TypesPreferring(planner, kBf16).query.Bits() == 8) break;
     const auto begin = [&](std::string_view name, const Lengths& lengths) {
       Draft draft = planner.Begin(Text("masked-split{}-{}", offset, name));
       Scenario& scenario = draft.scenario;
