@@ -78,12 +78,9 @@ class Builder:
         return self._compile(source, self.library(mutant))
 
     def _compile(self, source: list[str], library: Path) -> bool:
-        words = [*CC, *STRICT, "-O1", "-s", "-shared", "-xc", "-", "-xnone", self._runtime, "-lm"]
-        text = "".join(source).encode()
-        # Most that fail do so while they are parsed, and -Wfatal-errors stops there.
-        done = subprocess.run(
-            [*words, "-Wfatal-errors", "-o", library], input=text, capture_output=True
-        )
+        flags = [*STRICT, "-Wfatal-errors", "-O1", "-s", "-shared", "-o", str(library)]
+        words = [*CC, *flags, "-xc", "-", "-xnone", str(self._runtime), "-lm"]
+        done = subprocess.run(words, input="".join(source).encode(), capture_output=True)
         return done.returncode == 0
 
 
