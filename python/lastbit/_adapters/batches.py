@@ -55,6 +55,21 @@ def slots_of(block_table: torch.Tensor, seq_lens: torch.Tensor, page_size: int) 
     return slots[torch.arange(slots.shape[1], device=device) < seq_lens[:, None]]
 
 
+def lengths_by_row(seq_lens: torch.Tensor, rows: int) -> torch.Tensor:
+    """[B,n]: the keys that each of a request's n queries sees, if `seq_lens` is [B]."""
+    if seq_lens.ndim == 2 and seq_lens.numel() == rows:
+        return seq_lens
+    later = torch.arange(rows // len(seq_lens) - 1, -1, -1).to(seq_lens)
+    return (seq_lens.view(-1, 1) - later).clamp(min=0)
+
+
+def is_heads_first(lse: torch.Tensor, out: torch.Tensor, lse_layout: str) -> bool:
+    """Whether the LSE of an output [T,H,D] is [H,T]."""
+    if out.ndim != 3:
+        raise NotImplementedError("it takes outputs without batch and query axes")
+    return lse_layout == "heads-tokens" or lse.shape != out.shape[:2]
+
+
 def padded_lists(lists: torch.Tensor, multiple: int) -> torch.Tensor:
     """Top-k lists, filled up with -1."""
     missing = -lists.shape[-1] % multiple if lists.shape[-1] else multiple

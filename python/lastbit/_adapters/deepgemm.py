@@ -8,7 +8,7 @@ import torch
 
 from .._worker.function import UsageError
 from .._worker.path import KernelPath
-from .batches import Chosen, in_even_batches, rows_of
+from .batches import Chosen, in_even_batches, lengths_by_row, rows_of
 from .library import Library
 
 _MOST_QUERIES = 2  # Of one request, in the paged kernel on Hopper.
@@ -43,10 +43,8 @@ class _Indexer:
         cache = kv_cache.view(*kv_cache.shape[:2], 1, -1)
 
         def paged(count: int, requests: Chosen, tokens: Chosen) -> list[torch.Tensor]:
-            lengths, table = seq_lens[requests], block_table[requests]
-            if lengths.ndim == 1:
-                later = torch.arange(count - 1, -1, -1, device=q.device, dtype=lengths.dtype)
-                lengths = (lengths[:, None] - later).clamp(min=0)
+            table = block_table[requests]
+            lengths = lengths_by_row(seq_lens[requests], len(table) * count)
             if count > _MOST_QUERIES:  # Each becomes a request, as in vLLM.
                 lengths, table = lengths.reshape(-1, 1), table.repeat_interleave(count, 0)
             queries = rows_of(q, tokens).unflatten(0, lengths.shape)
@@ -92,7 +90,7 @@ class _Indexer:
 
 
 def paths(name: str, device: str) -> list[KernelPath]:
-    library = Library("DeepGEMM", "deep_gemm")
+    library = Library("DeepGEMM", "deep_gemm", formerly="vllm.third_party.deep_gemm")
     if not hasattr(library.module, "fp8_mqa_logits"):
         library.require("fp8_fp4_mqa_logits")
         if device == "cuda" and torch.cuda.get_device_capability()[0] >= 10:

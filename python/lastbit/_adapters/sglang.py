@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._worker.path import KernelPath
+from . import sglang_ops
 from .batches import flat_mask, offsets_of, require_mirrored_window, sizes_of
 from .library import Library
 
@@ -107,6 +108,8 @@ class _Kernels:
 
 
 def paths(name: str, device: str) -> list[KernelPath]:
+    if name in sglang_ops.NAMES:
+        return sglang_ops.paths(name, device)
     step = name.removeprefix("sglang-")
     module = f"sglang.kernels.ops.attention.{step}_attention"
     library = Library("SGLang", module, f"{step}_attention_fwd")

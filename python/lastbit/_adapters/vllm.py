@@ -6,13 +6,15 @@ import torch
 
 from .._worker.function import UsageError
 from .._worker.path import KernelPath
-from . import vllm_paged
+from . import vllm_ops, vllm_paged
 from .library import Library, accepted
 
 _SPLITS = 4  # As in the profile's recipe.
 
 
 def paths(name: str, device: str) -> list[KernelPath]:
+    if name in vllm_ops.NAMES:
+        return vllm_ops.paths(name, device)
     if name != "vllm-triton":
         return vllm_paged.paths(name, device)
     module = "attention.ops.triton_decode_attention"

@@ -138,19 +138,22 @@ std::vector<Family> CacheWriteFamilies() {
   std::vector<Family> families;
   for (const CacheKind kind : AllOf<CacheKind>()) {
     families.push_back({std::string(Name(kind)), [kind](Draw& draw) { return Rows(draw, kind); }});
-    if (kind == CacheKind::kIndexer) continue;
     // A kernel that only stores.
     families.push_back({Text("{}-store", Name(kind)), [kind](Draw& draw) {
                           Case made = Rows(draw, kind);
                           for (const char* name : {"gamma", "cos", "sin"}) made.tensors.erase(name);
+                          made.metadata.erase("rope_style");
+                          made.metadata.erase("rope_position");
                           return made;
                         }});
   }
-  families.push_back({"plain-interleaved", [](Draw& draw) {
-                        Case made = Rows(draw, CacheKind::kPlain);
-                        made.metadata["rope_style"] = Name(RopeStyle::kInterleaved);
-                        return made;
-                      }});
+  for (const CacheKind kind : {CacheKind::kPlain, CacheKind::kFp8, CacheKind::kDsMla}) {
+    families.push_back({Text("{}-interleaved", Name(kind)), [kind](Draw& draw) {
+                          Case made = Rows(draw, kind);
+                          made.metadata["rope_style"] = Name(RopeStyle::kInterleaved);
+                          return made;
+                        }});
+  }
   return families;
 }
 
