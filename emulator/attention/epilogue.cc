@@ -62,7 +62,7 @@ class Epilogue {
       FlushIf(recipe_, row);
     };
     const float scale = setting_.operands.value_scale / recipe_.weight_scale;
-    const Divider divide(recipe_.division, denominator);
+    const Divider divide(recipe_.division, denominator * state.out_factor[lane_]);
     const bool early = recipe_.cache_scale == CacheScale::kFoldedEarly && scale != 1;
     const float factor = divide(early ? scale : 1);
     read(state.out, out);

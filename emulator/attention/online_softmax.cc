@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "emulator/attention/exponent_rescale.h"
 #include "emulator/attention/score_steps.h"
 #include "numerics/convert.h"
 #include "support/parallel.h"
@@ -19,6 +20,7 @@ struct Stage {
   Lanes max = {};            // The tile's own, and then the running one.
   Lanes factor = {};         // a
   std::array<int, kTileRows> reached = {};  // Whether the tile meets the row's span.
+  ExponentStep exponents;                   // With Rescaling::kExponentAdd only.
 };
 
 // One turn of the kernel's loop.
@@ -81,6 +83,7 @@ class SplitReplay {
     if (SumsRounded()) {
       for (float& sum : state_.sum) sum /= recipe_.weight_scale;
     }
+    if (AddsToExponents()) state_.out_factor = exponents_.Finish(state_.out);
     return std::move(state_);
   }
 
@@ -127,6 +130,8 @@ class SplitReplay {
       }
     });
   }
+
+  bool AddsToExponents() const { return recipe_.rescale == Rescaling::kExponentAdd; }
 
   bool SumsRounded() const {
     return recipe_.sum_rounded || recipe_.sum_terms == SumTerms::kMatrixUnit;
@@ -247,6 +252,9 @@ class SplitReplay {
           stage.reached[row] && !lazy ? setting_.units.Rescale(old_max, state_.max[row]) : 1;
     }
     stage.max = state_.max;
+    if (!AddsToExponents()) return;
+    stage.exponents = exponents_.Advance(stage.max, setting_.units.Factor(LseBase::kE),
+                                         stage.reached, setting_.operands.weights);
   }
 
   void Advance(Turn& turn) {
@@ -275,6 +283,7 @@ class SplitReplay {
       stage.rounded[i] = stage.weights[i] * recipe_.weight_scale;
     }
     keys.ScaleWeights(stage.rounded);
+    if (AddsToExponents()) stage.exponents.ScaleWeights(stage.rounded);
     const Format& format = setting_.operands.weights;
     const Overflow overflow = format.Bits() == 8 ? Overflow::kSaturate : Overflow::kNonFinite;
     RoundArray(stage.rounded, format, recipe_.weight_rounding, overflow);
@@ -337,6 +346,10 @@ class SplitReplay {
         out.data());
   }
 
+  Lanes FactorOfOutput(const Stage& stage) const {
+    return AddsToExponents() ? AllLanes(1) : stage.factor;
+  }
+
   // Adds a tile's own product to O outside the matrix unit.
   void AddSeparately(const Turn& turn, Columns columns) {
     const Stage& stage = turn.first;
@@ -346,7 +359,7 @@ class SplitReplay {
     AddValues(stage, stage.keys, columns.begin, scratch);
     const bool deferred = recipe_.accumulation == Accumulation::kFusedFinish;
     const bool fused = recipe_.accumulation != Accumulation::kUnfused;
-    const Lanes factor = deferred ? turn.factor_before : stage.factor;
+    const Lanes factor = deferred ? turn.factor_before : FactorOfOutput(stage);
     const auto reached = stage.reached;
     float* terms = deferred ? Part(state_.last_tile, columns).data() : scratch.data();
     Vectorized([&] {
@@ -389,9 +402,10 @@ class SplitReplay {
 
   void AddToOutput(const Turn& turn, Columns columns) {
     if (recipe_.IsPaired()) return AddPair(turn, columns);
+    if (AddsToExponents()) turn.first.exponents.AddToBits(Part(state_.out, columns));
     if (recipe_.accumulation != Accumulation::kChained) return AddSeparately(turn, columns);
     const std::span<float> own = Part(state_.out, columns);
-    Scale(turn.first.factor, own);
+    Scale(FactorOfOutput(turn.first), own);
     AddValues(turn.first, turn.first.keys, columns.begin, own);
   }
 
@@ -405,6 +419,7 @@ class SplitReplay {
   int columns_;
   bool checks_operands_;
   std::vector<RowSum> sums_;
+  ExponentRescaler exponents_;
   SplitState state_;
 };
 

@@ -22,7 +22,8 @@ struct ReplaySetting {
 struct SplitState {
   Lanes max = {};
   Lanes sum = {};
-  Array<float> out;  // O, laid out [column][kTileRows]. Empty if no row saw a key.
+  Array<float> out;                // O, laid out [column][kTileRows]. Empty if no row saw a key.
+  Lanes out_factor = AllLanes(1);  // What O was multiplied by, and the sum was not.
 
   // With Accumulation::kFusedFinish, each row's last tile is kept apart: its O is
   // out * last_factor + last_tile.

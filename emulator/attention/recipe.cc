@@ -53,6 +53,13 @@ void Validate(const Recipe& recipe) {
   if ((plan == SplitPlan::kChunks || plan == SplitPlan::kCapped) && recipe.split_length == 0) {
     Refuse("the split plan '{}' needs a 'split_length'", Name(plan));
   }
+  if (recipe.rescale == Rescaling::kExponentAdd &&
+      (recipe.IsPaired() || recipe.accumulation == Accumulation::kFusedFinish ||
+       recipe.sum_rounded || recipe.sum_terms == SumTerms::kMatrixUnit)) {
+    Refuse(
+        "the rescale 'exponent-add' cannot go with a paired traversal, the accumulation "
+        "'fused-finish' or a sum of rounded weights");
+  }
   if (recipe.IsPaired() && recipe.accumulation != Accumulation::kChained) {
     Refuse("the traversal '{}' needs the accumulation 'chained'", Name(recipe.traversal));
   }

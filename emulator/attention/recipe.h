@@ -132,6 +132,13 @@ constexpr auto NamesOf(Accumulation) {
   return Names("chained", "unfused", "fused", "fused-finish");
 }
 
+// How O follows a rising maximum.
+enum class Rescaling {
+  kMultiply,     // O * a
+  kExponentAdd,  // An integer is added to its bits: see exponent_rescale.h.
+};
+constexpr auto NamesOf(Rescaling) { return Names("multiply", "exponent-add"); }
+
 // How m and log l, each times its factor into the LSE's base, are added.
 enum class LseForm {
   kUnfused,
@@ -211,6 +218,7 @@ struct Recipe {
   TanhFunction tanh = TanhFunction::kExact;
   float mask_score = -INFINITY;  // Stands in for S.
   float initial_max = -INFINITY;
+  Rescaling rescale = Rescaling::kMultiply;
   float rescale_threshold = 0;  // m stays unless it would rise by more, in powers of two.
   float max_headroom = 0;       // m lies this many powers of two above the largest score.
   int exp_degree = 0;  // If not 0, weights come from a polynomial of this degree, and not `exp`.
@@ -296,6 +304,7 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("tanh", recipe.tanh);
   visit("mask_score", recipe.mask_score);
   visit("initial_max", recipe.initial_max);
+  visit("rescale", recipe.rescale);
   visit("rescale_threshold", recipe.rescale_threshold);
   visit("max_headroom", recipe.max_headroom);
   visit("exp_degree", recipe.exp_degree);

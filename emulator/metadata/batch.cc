@@ -3,6 +3,7 @@
 #include "emulator/attention/problem.h"
 #include "emulator/case/arrays.h"
 #include "emulator/case/limits.h"
+#include "emulator/metadata/engine_fields.h"
 
 namespace lastbit {
 namespace {
@@ -165,6 +166,24 @@ int64_t ChunkLengthFor(const Batch& batch, int64_t workspace) {
   return pages * batch.page_size;
 }
 
+// With `query_lens`, `qo_indptr` is a derived field. Otherwise only its padding for a graph is.
+std::vector<int64_t> QueriesOfBatch(const Case& source, int64_t requests) {
+  if (source.Find("query_lens") != nullptr) {
+    std::vector<int64_t> offsets = {0};
+    for (const int64_t count : ShapedIntegers(source, "query_lens", {requests}, "requests")) {
+      if (count < 0 || count > kMostTokens) Refuse("tensor 'query_lens' holds {}", count);
+      offsets.push_back(offsets.back() + count);
+    }
+    return offsets;
+  }
+  const Tensor* given = source.Find("qo_indptr");
+  if (given == nullptr) return QueryOffsets(source, requests, requests);
+  std::vector<int64_t> offsets =
+      Offsets(source, "qo_indptr", given->Size() > requests + 1 ? kAny : requests, kAny);
+  offsets.resize(requests + 1);
+  return offsets;
+}
+
 }  // namespace
 
 int64_t Batch::Decodes() const {
@@ -183,9 +202,7 @@ Batch ResolveBatch(const Case& source) {
     keys += length;
   }
   const int64_t requests = batch.Requests();
-  batch.qo_indptr = source.Find("qo_indptr") != nullptr
-                        ? Offsets(source, "qo_indptr", requests, kAny)
-                        : QueryOffsets(source, requests, requests);
+  batch.qo_indptr = QueriesOfBatch(source, requests);
   const int64_t tokens = batch.qo_indptr.back();
   if (tokens > kMostTokens)
     Refuse("the batch has {} tokens; lastbit takes {}", tokens, kMostTokens);
@@ -220,6 +237,11 @@ Batch ResolveBatch(const Case& source) {
   batch.num_kv_splits = source.Integer("num_kv_splits", 1, 1 << 16);
   RequireAtMost(kMostEntries, {std::min(keys, requests * batch.num_kv_splits.value_or(1))},
                 "splits");
+  batch.num_sms = source.Integer("num_sms", 1, 1 << 16);
+  const bool all_fields = source.Integer("all_fields", 0, 1) == 1;
+  for (const std::string& name : EngineFieldNames()) {
+    if (all_fields || source.Find(name) != nullptr) batch.engine_fields.insert(name);
+  }
   return batch;
 }
 
@@ -238,6 +260,7 @@ BatchFields DeriveFields(const Batch& batch, std::span<const int64_t> prefill_ch
   AddContextChunks(batch, fields);
   if (batch.heads) AddHeadPadding(*batch.heads, batch.head_multiple, fields);
   if (batch.num_kv_splits) AddSplitPlan(batch, *batch.num_kv_splits, fields);
+  AddEngineFields(batch, fields);
   return fields;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "emulator/case/case.h"
 
@@ -25,6 +26,9 @@ struct Batch {
   std::optional<int64_t> heads;
   int64_t head_multiple = 16;
   std::optional<int64_t> num_kv_splits;
+  std::optional<int64_t> num_sms;
+  // The engines' own fields that the case has, or with `all_fields` every one.
+  std::set<std::string, std::less<>> engine_fields;
 
   int64_t Requests() const { return std::ssize(seq_lens); }
   int64_t Queries(int64_t request) const { return qo_indptr[request + 1] - qo_indptr[request]; }

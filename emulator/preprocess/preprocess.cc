@@ -11,9 +11,22 @@ namespace {
 // Then no sum of products can pass 2^30.
 constexpr int64_t kMostInputs = 1 << 16;
 
+// vllm-ascend keeps a weight [outputs, inputs] as [1, inputs / 32, outputs, 32].
+Case WithPlainWeight(const Case& source, const std::string& name) {
+  constexpr int64_t kNzColumns = 32;
+  Case plain = {source.name, {}, {{name, source.Require(name)}}};
+  Tensor& weight = plain.tensors.at(name);
+  if (weight.Rank() == 4 && weight.shape[0] == 1 && weight.shape[3] == kNzColumns) {
+    weight = Reshaped(Transposed(weight, 1, 2), {weight.shape[2], weight.shape[1] * kNzColumns});
+  }
+  return plain;
+}
+
 Int8Linear ResolveLinear(const Case& source, const std::string& name, const Shape& shape) {
   Int8Linear linear;
-  linear.weight = Contiguous(Shaped(source, name + "_weight", shape, "outputs, inputs"));
+  const std::string weight = name + "_weight";
+  linear.weight =
+      Contiguous(Shaped(WithPlainWeight(source, weight), weight, shape, "outputs, inputs"));
   linear.outputs = linear.weight.shape[0];
   linear.inputs = linear.weight.shape[1];
   if (linear.weight.dtype != DType::kI8 || linear.inputs < 1 || linear.inputs > kMostInputs) {

@@ -120,9 +120,9 @@ Case InputsFor(std::string_view profile) {
 TEST(ModelledRecipes, KeepTheirOwnContracts) {
   int profiles = 0;
   for (const BuiltInProfile& entry : BuiltInProfiles()) {
-    if (entry.name.find("aiter") == std::string::npos) continue;
-    ++profiles;
     const Profile profile = LoadProfile(std::string(entry.name));
+    if (entry.name.find("aiter") == std::string::npos || !profile.recipe) continue;
+    ++profiles;
     const Case emulated = OpNamed("mla_attention").Emulate(InputsFor(entry.name), profile, {});
     for (const Tier tier : {Tier::kBound, Tier::kTight, Tier::kExact}) {
       const CaseResult result = VerifyCase(emulated, profile, tier, {});

@@ -87,6 +87,8 @@ std::vector<Case> CasesWithEveryTensor() {
   add("paged-logits", "indexer_topk", {}, {});
   cases.back().metadata["top_k"] = "3";
   add("slots", "slot_conversion", {"qo_indptr"}, {{"request_ids", IndexList({0, 0, 1, 1})}});
+  add("batch", "batch_metadata", {},
+      {{"query_lens", IndexList({2, 2})}, {"cos_cache", scale}, {"sin_cache", scale}});
   // Other ops take a cache and its index in all of attention's forms.
   for (Case cache : {lists, SmallCase("sparse")}) {
     for (const char* name : {"q", "q_nope", "q_pe", "q_scale"}) cache.tensors.erase(name);
@@ -117,11 +119,11 @@ Tensor OtherTensor(const std::string& name, const Tensor& tensor) {
 
 std::string OtherSetting(const Field& field) {
   const std::map<std::string, std::string> values = {
-      {"kv_format", "e4m3fnuz"},   {"kv_layout", "nz"},       {"lse_base", "2"},
-      {"lse_sink", "excluded"},    {"rope_style", "halves"},  {"lse_layout", "heads-tokens"},
-      {"rope_position", "first"},  {"scale_rule", "ceil"},    {"topk_origin", "row"},
-      {"path", "expanded"},        {"max_context_len", "64"}, {"kernel_page_size", "2"},
-      {"causal_align", "top-left"}};
+      {"kv_format", "e4m3fnuz"},    {"kv_layout", "nz"},       {"lse_base", "2"},
+      {"lse_sink", "excluded"},     {"rope_style", "halves"},  {"lse_layout", "heads-tokens"},
+      {"rope_position", "first"},   {"scale_rule", "ceil"},    {"topk_origin", "row"},
+      {"path", "expanded"},         {"max_context_len", "64"}, {"kernel_page_size", "2"},
+      {"causal_align", "top-left"}, {"all_fields", "1"}};
   if (values.contains(field.name)) return values.at(field.name);
   return field.kind == FieldKind::kFlag ? "true" : field.kind == FieldKind::kNumber ? "0.3" : "8";
 }

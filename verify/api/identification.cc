@@ -14,7 +14,8 @@ namespace {
 std::vector<Recipe> Starts(const IdentifyOptions& options, const std::optional<Profile>& chosen) {
   if (options.from_scratch) return {Recipe()};
   std::vector<Recipe> starts;
-  if (chosen && chosen->recipe) starts.push_back(*chosen->recipe);
+  // The search would combine any other rescale with fields that exclude it.
+  if (chosen && chosen->recipe) starts.emplace_back(*chosen->recipe).rescale = Rescaling::kMultiply;
   for (const BuiltInProfile& entry : BuiltInProfiles()) {
     const Profile known = LoadProfile(std::string(entry.name));
     if (known.evidence.level != EvidenceLevel::kConfirmed || !known.recipe) continue;

@@ -7,6 +7,7 @@
 #include "verify/engine/field_check.h"
 #include "verify/engine/step.h"
 #include "verify/ops/attention/attention_op.h"
+#include "verify/ops/attention/known_defects.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -114,6 +115,7 @@ CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,
     unread = CheckFields(source);
     result = OpNamed(source.OpName()).Verify(source, profile, tier, execution);
     NoteOtherLseLayout(source, profile, tier, execution.threads, result);
+    NoteKnownDefects(OpNamed(source.OpName()), source, profile, tier, execution, result);
     if (tier == Tier::kExact) WeighEvidence(source, profile, result);
     RequireUnchanged(source);
   } catch (const InputError& error) {

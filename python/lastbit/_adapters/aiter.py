@@ -1,4 +1,4 @@
-"""AITER's mla_decode_fwd, in the mode that each profile describes."""
+"""AITER's mla_decode_fwd, in the mode that each profile describes, and its prefill."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ import torch
 from .._worker.function import UsageError
 from .._worker.path import KernelPath
 from .amd import fp8_of, gpu_architecture, gpu_name
-from .batches import Chosen, in_even_batches, offsets_of, rows_of, slots_of
+from .batches import Chosen, in_even_batches, offsets_of, rows_of, sizes_of, slots_of
 from .library import Library, accepted
 
 _MOST_QUERIES = 4
-_SPLITS = 32  # Of a8w8, as in GPU MODE's reference.
+_SPLIT_MODE = "a16w16"  # The other kinds are persistent.
+_HEADS = {
+    _SPLIT_MODE: "16,128",
+    "a16w16-persistent": "16,32,64,128",
+    "a16w8": "16",
+    "a8w8": "16,32,64,128",
+}
 _WORK = (
     "work_meta_data",
     "work_indptr",
@@ -27,8 +33,8 @@ _WORK = (
 
 
 class _Decode:
-    def __init__(self, mla: Any, kind: str) -> None:
-        self._decode, self._kind = mla.mla_decode_fwd, kind
+    def __init__(self, mla: Any, kind: str, architecture: str) -> None:
+        self._decode, self._kind, self._architecture = mla.mla_decode_fwd, kind, architecture
         self._aiter: Any = importlib.import_module("aiter")
 
     def run(
@@ -53,59 +59,83 @@ class _Decode:
         }
 
         def decode(count: int, requests: Chosen, tokens: Chosen) -> list[torch.Tensor]:
-            if count > _MOST_QUERIES:
-                raise NotImplementedError(f"AITER takes at most {_MOST_QUERIES} queries a request")
-            if count > 1 and not causal:
-                raise NotImplementedError("AITER's kernels for several queries are causal")
+            masked = causal or count == 1
+            self._require_kernel(q.shape[1], count, masked)
             lengths, queries = seq_lens[requests], rows_of(q, tokens)
             slots = slots_of(block_table[requests], lengths, kv_cache.shape[1]).int()
             ones = torch.ones_like(lengths)
             query_offsets, key_offsets = offsets_of(ones * count), offsets_of(lengths)
-            out = one.new_full((*queries.shape[:2], 512), torch.nan, dtype=torch.bfloat16)
-            wants_lse = accepted(self._decode, return_lse=True) if self._kind == "a16w16" else {}
-            returned = self._decode(
-                *(queries, keys, out, query_offsets, key_offsets, slots, ones, count),
-                sm_scale=sm_scale,
-                **scales,
-                **wants_lse,
-                **self._plan(queries, keys, (query_offsets, key_offsets, ones), count),
-            )
-            return [out, returned[1].view(out.shape[:2])] if wants_lse else [out]
+
+            def call(**mode: object) -> tuple[torch.Tensor, Any]:
+                out = one.new_full((*queries.shape[:2], 512), torch.nan, dtype=torch.bfloat16)
+                return out, self._decode(
+                    *(queries, keys, out, query_offsets, key_offsets, slots, ones, count),
+                    sm_scale=sm_scale,
+                    **scales,
+                    **accepted(self._decode, causal=masked),
+                    **mode,
+                )
+
+            if self._kind != _SPLIT_MODE:
+                index = (query_offsets, key_offsets, ones)
+                return [call(**self._plan(queries, keys, index, count, masked))[0]]
+            if not accepted(self._decode, return_lse=True):
+                return [call()[0]]
+            out, (partials, lse) = call(return_lse=True)
+            if _leaves_lse_unwritten(partials, q.shape[1], count):
+                _, (_, lse) = call(return_lse=True, num_kv_splits=2)
+            return [out, lse.view(out.shape[:2])]
 
         return in_even_batches(qo_indptr, decode)
 
+    def _require_kernel(self, heads: int, count: int, masked: bool) -> None:
+        """AITER aborts the process if it is asked for a kernel that it lacks."""
+        if count > _MOST_QUERIES:
+            raise NotImplementedError(f"AITER takes at most {_MOST_QUERIES} queries a request")
+        has_unmasked = (
+            self._architecture == "gfx950"
+            and self._kind in ("a16w16-persistent", "a8w8")
+            and (self._kind, heads, count) != ("a8w8", 16, 2)
+            and accepted(self._decode, causal=False)
+        )
+        if not masked and not has_unmasked:
+            raise NotImplementedError("AITER's kernel for these queries is causal")
+
     def _plan(
-        self, q: torch.Tensor, keys: torch.Tensor, index: tuple[torch.Tensor, ...], count: int
+        self,
+        q: torch.Tensor,
+        keys: torch.Tensor,
+        index: tuple[torch.Tensor, ...],
+        count: int,
+        masked: bool,
     ) -> dict[str, Any]:
-        """The work list of the persistent mode, which the fp8 kernels run in."""
-        if self._kind == "a16w16":
-            return {}
-        even = self._kind == "a8w8"
-        mode = {"fast_mode": not even, "intra_batch_mode": even}
+        """vLLM's work list. The planner of `intra_batch_mode` divides by zero on short requests."""
         heads = q.shape[1]
         sizes = self._aiter.get_mla_metadata_info_v1(
-            *(len(q) // count, count, heads, q.dtype, keys.dtype),
-            is_sparse=False,
-            num_kv_splits=_SPLITS,
-            **mode,
+            len(q) // count, count, heads, q.dtype, keys.dtype, is_sparse=False, fast_mode=True
         )
         work = {
             name: torch.empty(shape, dtype=dtype, device=q.device)
             for name, (shape, dtype) in zip(_WORK, sizes, strict=True)
         }
         self._aiter.get_mla_metadata_v1(
-            *(*index, heads, 1, True),
+            *(*index, heads, 1, masked),
             *(work[name] for name in (_WORK[0], _WORK[2], _WORK[1], *_WORK[3:])),
             page_size=1,
             kv_granularity=16,
             max_seqlen_qo=count,
             uni_seqlen_qo=count,
-            max_split_per_batch=_SPLITS if even else -1,
+            fast_mode=True,
             dtype_q=q.dtype,
             dtype_kv=keys.dtype,
-            **mode,
         )
-        return work | ({"num_kv_splits": _SPLITS, "intra_batch_mode": True} if even else {})
+        return work
+
+
+def _leaves_lse_unwritten(partials: torch.Tensor | None, heads: int, count: int) -> bool:
+    """Only the merge writes it, which one split gets only with 16 heads and one query."""
+    unsplit = partials is not None and (partials.ndim == 3 or partials.shape[1] == 1)
+    return unsplit and (heads, count) != (16, 1)
 
 
 def _require_working_lse(library: Library) -> None:
@@ -113,33 +143,70 @@ def _require_working_lse(library: Library) -> None:
     release = re.match(r"v?0\.1\.(\d+)", library.version)
     if release and int(release[1]) < 19 and accepted(library.module.mla_decode_fwd, return_lse=1):
         raise UsageError(
-            f"{library.source} is too old: its bf16 kernels return no LSE. Install v0.1.19 or "
-            "later, or name an fp8 path, such as aiter-a8w8-gfx942"
+            f"{library.source} is too old: its split mode returns no LSE. Install v0.1.19 or "
+            "later, or use the persistent mode: --kernel aiter"
         )
+
+
+def _prefill(device: str) -> KernelPath:
+    library = Library("AITER", "aiter", "flash_attn_varlen_func")
+
+    def run(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        qo_indptr: torch.Tensor,
+        kv_indptr: torch.Tensor,
+        sm_scale: float,
+        causal: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        first, end = kv_indptr[0], kv_indptr[-1]
+        if first == end:
+            raise NotImplementedError("vLLM makes no call without keys")
+        out, lse = library.module.flash_attn_varlen_func(
+            q=q,
+            k=k[first:end],
+            v=v[first:end],
+            cu_seqlens_q=qo_indptr,
+            cu_seqlens_k=kv_indptr - first,
+            max_seqlen_q=max(sizes_of(qo_indptr)),
+            max_seqlen_k=max(sizes_of(kv_indptr)),
+            softmax_scale=sm_scale,
+            causal=causal,
+            return_lse=True,
+        )
+        return out, lse.T
+
+    return library.path(device)(run=run, profile="aiter-prefill", dtypes="bf16", features="")
 
 
 def paths(name: str, device: str) -> list[KernelPath]:
     library = Library("AITER", "aiter.mla", "mla_decode_fwd")
     if not gpu_name(device).startswith(("gfx942", "gfx950")):
         raise UsageError(f"AITER's MLA kernels need a gfx942 or a gfx950, not {gpu_name(device)}")
+    if name == "aiter-prefill":
+        return [_prefill(device)]
     if name == "aiter":
         architecture = gpu_architecture(device)
         persistent = hasattr(importlib.import_module("aiter"), "get_mla_metadata_v1")
-        kinds = ["a16w16", "a16w8", "a8w8"] if persistent else ["a16w16"]
+        kinds = [kind for kind in _HEADS if (kind != _SPLIT_MODE) == persistent]
     else:
-        *kinds, architecture = name.split("-")[1:]
-        if kinds != ["a16w16"]:
+        kind, _, architecture = name.removeprefix("aiter-").rpartition("-")
+        kinds = [kind]
+        if device != "cpu" and architecture != gpu_architecture(device):
+            raise UsageError(f"this GPU is a {gpu_architecture(device)}, not a {architecture}")
+        if kind != _SPLIT_MODE:
             Library("AITER", "aiter", "get_mla_metadata_v1")
-    if "a16w16" in kinds:
+    if _SPLIT_MODE in kinds:
         _require_working_lse(library)
     fp8 = str(fp8_of(architecture)).removeprefix("torch.float8_")
     return [
         library.path(device)(
-            run=_Decode(library.module, kind).run,
+            run=_Decode(library.module, kind, architecture).run,
             profile=f"aiter-{kind}-{architecture}",
             dtypes=fp8 if kind == "a8w8" else "bf16",
             kv_formats=fp8 if kind == "a16w8" else "same",
-            heads="16" if kind == "a16w8" else "16,128",
+            heads=_HEADS[kind],
             features="",
         )
         for kind in kinds

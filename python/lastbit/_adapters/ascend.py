@@ -1,7 +1,4 @@
-"""The operators of torch_npu, as vllm-ascend calls them.
-
-The worker's tensors are on the CPU. Each call copies them to the NPU, and its results back.
-"""
+"""The attention operators of torch_npu, as vllm-ascend calls them."""
 
 from __future__ import annotations
 
@@ -12,17 +9,18 @@ import torch
 
 from .._worker.function import UsageError
 from .._worker.path import KernelPath
+from . import ascend_ops
 from .batches import sizes_of
 from .library import Library
+from .npu import ROPE_WIDTH, OnNpu, in_nz
 
-_ROPE_WIDTH = 64
 _MOST_QUERIES = 16  # Of one request, in decode.
 _END_ALIGNED = 3  # The sparse_mode of a causal mask.
 _POWERS_OF_TWO = "1,2,4,8,16,32,64,128"
 
 
 def _halves(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return tensor[..., :-_ROPE_WIDTH], tensor[..., -_ROPE_WIDTH:]
+    return tensor[..., :-ROPE_WIDTH], tensor[..., -ROPE_WIDTH:]
 
 
 def _require_prefill_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -30,18 +28,10 @@ def _require_prefill_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -
         raise NotImplementedError("it takes widths of 192 and 128, and a key head for each head")
 
 
-class _Operators:
-    def __init__(self, torch_npu: Any) -> None:
-        self._torch_npu = torch_npu
-        npu = getattr(torch, "npu", None)
-        if npu is not None and not npu.is_available():
-            raise UsageError(
-                "torch_npu finds no NPU: check the driver, and source CANN's set_env.sh"
-            )
-        self._device = None if npu is None else "npu"
-
-    def _put(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device).contiguous()
+class _Operators(OnNpu):
+    def __init__(self, torch_npu: Any, nz: bool, v2: bool) -> None:
+        super().__init__(torch_npu)
+        self._nz, self._v2 = nz, v2
 
     def _mask(self, causal: bool) -> dict[str, object]:
         if not causal:
@@ -65,25 +55,89 @@ class _Operators:
         speculative = set(counts) != {1}
         if speculative and (not causal or min(counts) == 0 or max(counts) > _MOST_QUERIES):
             raise NotImplementedError(f"several queries must be causal, at most {_MOST_QUERIES}")
-        query, rope = (self._put(q if speculative else q.unsqueeze(2)) for q in (q_nope, q_pe))
-        latent = self._put(ckv_cache).unsqueeze(1)
-        out, _ = self._torch_npu.npu_fused_infer_attention_score(
-            query,
-            latent,
-            latent,
-            query_rope=rope,
-            key_rope=self._put(kpe_cache).unsqueeze(1),
-            num_heads=q_nope.shape[1],
-            num_key_value_heads=1,
-            input_layout="TND" if speculative else "BNSD",
-            scale=sm_scale,
-            block_table=self._put(block_table),
-            block_size=ckv_cache.shape[1],
-            actual_seq_lengths=qo_indptr[1:].tolist() if speculative else None,
-            actual_seq_lengths_kv=seq_lens.tolist(),
+        layout = "TND" if speculative else "BSND" if self._nz else "BNSD"
+        query, rope = (
+            self._put(q if speculative else q.unsqueeze(layout.index("S"))) for q in (q_nope, q_pe)
+        )
+        latent, key_rope = (
+            self._put(in_nz(cache, 16) if self._nz else cache).unsqueeze(1)
+            for cache in (ckv_cache, kpe_cache)
+        )
+        query_ends = qo_indptr[1:].tolist() if speculative else None
+        common = {
+            "query_rope": rope,
+            "key_rope": key_rope,
+            "num_key_value_heads": 1,
+            "block_table": self._put(block_table),
+            "block_size": ckv_cache.shape[1],
             **self._mask(speculative),
+        }
+        if self._v2:  # Its output has the heads first.
+            out, _ = self._torch_npu.npu_fused_infer_attention_score_v2(
+                *(query, latent, latent),
+                num_query_heads=q_nope.shape[1],
+                input_layout=f"{layout}_{'NTD' if speculative else 'NBSD'}",
+                softmax_scale=sm_scale,
+                actual_seq_qlen=query_ends,
+                actual_seq_kvlen=seq_lens.tolist(),
+                **common,
+            )
+            return out.cpu().flatten(1, -2).transpose(0, 1)
+        out, _ = self._torch_npu.npu_fused_infer_attention_score(
+            *(query, latent, latent),
+            num_heads=q_nope.shape[1],
+            input_layout=layout,
+            scale=sm_scale,
+            actual_seq_lengths=query_ends,
+            actual_seq_lengths_kv=seq_lens.tolist(),
+            **common,
         )
         return out.reshape(q_nope.shape).cpu()
+
+    def cache_load(
+        self,
+        q: torch.Tensor,
+        ckv_cache: torch.Tensor,
+        kpe_cache: torch.Tensor,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        sm_scale: float,
+    ) -> torch.Tensor:
+        """The operator gathers each request's keys in two chunks, and the CPU attends to them."""
+        page_size = ckv_cache.shape[1]
+        caches = [self._put(cache).unsqueeze(2) for cache in (ckv_cache, kpe_cache)]
+        middles = seq_lens // (2 * page_size) * page_size
+        chunks = [
+            self._gather(caches, block_table, starts, ends - starts)
+            for starts, ends in ((torch.zeros_like(middles), middles), (middles, seq_lens))
+        ]
+        rows = []
+        for query, parts in zip(q.double(), zip(*chunks, strict=True), strict=True):
+            keys = torch.cat(parts).double()
+            rows.append((query @ keys.T * sm_scale).softmax(-1) @ keys[:, :-ROPE_WIDTH])
+        return torch.stack(rows).to(q.dtype)
+
+    def _gather(
+        self,
+        caches: list[torch.Tensor],
+        block_table: torch.Tensor,
+        starts: torch.Tensor,
+        lengths: torch.Tensor,
+    ) -> list[torch.Tensor]:
+        """Each request's keys."""
+        total = int(lengths.sum())
+        key, value = (cache.new_full((total, *cache.shape[2:]), torch.nan) for cache in caches)
+        if total > 0:
+            self._torch_npu.atb.npu_paged_cache_load(
+                *caches,
+                self._put(block_table),
+                self._put(lengths),
+                seq_starts=self._put(starts),
+                key=key,
+                value=value,
+            )
+        keys = torch.cat([key.cpu(), value.cpu()], -1)[:, 0]
+        return list(torch.split(keys, lengths.tolist()))
 
     def prefill(
         self,
@@ -182,53 +236,22 @@ class _Operators:
             )
         return out.cpu(), lse.T.cpu()
 
-    def cache_write(
-        self,
-        kv: torch.Tensor,
-        gamma: torch.Tensor | None,
-        cos: torch.Tensor | None,
-        sin: torch.Tensor | None,
-        slot_mapping: torch.Tensor,
-        epsilon: float,
-        kv_layout: str,
-        out_ckv_cache: torch.Tensor,
-        out_kpe_cache: torch.Tensor,
-    ) -> None:
-        if gamma is None or cos is None or sin is None or out_ckv_cache.dtype != kv.dtype:
-            raise NotImplementedError("it always normalises and rotates, into a 16-bit cache")
-
-        def table(values: torch.Tensor) -> torch.Tensor:
-            """With an entry for each result, in the model's type."""
-            if not values.to(kv.dtype).to(values.dtype).equal(values):
-                raise NotImplementedError("its tables have the model's type")
-            whole = values.to(kv.dtype).repeat(1, _ROPE_WIDTH // values.shape[1])
-            return self._put(whole[:, None, None])
-
-        caches = ((out_kpe_cache, _ROPE_WIDTH), (out_ckv_cache, len(gamma)))
-        paged = [self._put(cache).view(len(cache), -1, 1, width) for cache, width in caches]
-        self._torch_npu.npu_kv_rmsnorm_rope_cache(
-            self._put(kv[:, None, None]),
-            self._put(gamma),
-            table(cos),
-            table(sin),
-            self._put(slot_mapping.long()),
-            *paged,
-            epsilon=epsilon,
-            cache_mode="PA_NZ" if kv_layout == "nz" else "PA",
-        )
-        for (cache, _), written in zip(caches, paged, strict=True):
-            cache.copy_(written.view(cache.shape))
-
 
 def paths(name: str, device: str) -> list[KernelPath]:
     library = Library("vllm-ascend's torch_npu", "torch_npu")
     if device != "cpu":
         raise UsageError("its tensors go to the NPU from the CPU, so it needs --device cpu")
-    operators = _Operators(library.module)
     path = functools.partial(library.path("npu"), profile="ascend", features="")
-    if name == "ascend":
-        return [path(run=operators.decode, heads=_POWERS_OF_TWO, page_sizes="16,128")]
+    if name in ascend_ops.NAMES:
+        profile = name if name == "ascend-merge" else "ascend"
+        return [path(run=ascend_ops.function_of(name, library), profile=profile)]
+    operators = _Operators(library.module, nz=name.endswith("-nz"), v2="-v2" in name)
     if name == "ascend-prefill":
         return [path(run=operators.prefill, dtypes="bf16", heads=_POWERS_OF_TWO)]
-    run = operators.cache_write if name == "ascend-cache-write" else operators.chunked_prefill
-    return [path(run=run)]
+    if name == "ascend-chunked-prefill":
+        return [path(run=operators.chunked_prefill)]
+    if name == "ascend-cache-load":
+        return [path(run=operators.cache_load, profile="generic", heads="1,2", page_sizes="16,128")]
+    if "-v2" in name:
+        library.require("npu_fused_infer_attention_score_v2")
+    return [path(run=operators.decode, heads=_POWERS_OF_TWO, page_sizes="16,128")]

@@ -215,11 +215,15 @@ def _note(reading: probe.Reading) -> str:
     return f"The submission reads the {names} caches{rounds}, so they were given equal keys."
 
 
+# Ampere, which has no fp8 instruction, and Blackwell.
+_WIDE_SUMS = {(8, 0), (8, 6), (10, 0), (10, 3), (12, 0), (12, 1)}
+
+
 def _has_narrow_sums(device: str) -> bool:
     """Whether the GPU may add fp8 products with 13 bits, as Ada and Hopper do."""
     if device == "cpu" or torch.version.hip:
         return False
-    return torch.cuda.get_device_capability() not in {(8, 0), (8, 6), (10, 0), (10, 3)}
+    return torch.cuda.get_device_capability() not in _WIDE_SUMS
 
 
 def paths(entry: Callable[..., Any], device: str) -> list[KernelPath]:

@@ -10,7 +10,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from .._worker.function import Function, UsageError, find
+from .amd import fp8_of, gpu_architecture
 
 _PREFIX = "gpumode:"
 _ENTRY = "custom_kernel"
@@ -45,6 +48,28 @@ def _no_checker(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError("lastbit does not supply the contest's checker")
 
 
+def _no_reference(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError("it calls into the contest's reference.py: put that file beside it")
+
+
+def _reference_contents() -> dict[str, object]:
+    """The task's sizes. Its functions can be imported, but not called."""
+    functions = ("ref_kernel", "generate_input", "check_implementation")
+    quantizers = ("quantize_fp8", "quantize_mxfp4", "dequantize_mxfp4")
+    return dict.fromkeys((*functions, *quantizers), _no_reference) | {
+        "NUM_HEADS": 16,
+        "NUM_KV_HEADS": 1,
+        "KV_LORA_RANK": 512,
+        "QK_ROPE_HEAD_DIM": 64,
+        "QK_HEAD_DIM": 576,
+        "V_HEAD_DIM": 512,
+        "SM_SCALE": 1 / 24,
+        "PAGE_SIZE": 1,
+        "NUM_KV_SPLITS": 32,
+        "FP8_DTYPE": fp8_of(gpu_architecture("cuda" if torch.cuda.is_available() else "cpu")),
+    }
+
+
 def _supply_contest_modules(folder: Path) -> None:
     """Stands in for what the contest puts beside a submission, and its template imports."""
     test_spec = dict.fromkeys(("batchsize", "qseqlen", "kvseqlen", "seed"), int)
@@ -55,6 +80,7 @@ def _supply_contest_modules(folder: Path) -> None:
             "TestSpec": type("TestSpec", (dict,), {"__annotations__": test_spec}),
         },
         "utils": {"make_match_reference": lambda *_, **__: _no_checker},
+        "reference": _reference_contents(),
     }
     for name, contents in modules.items():
         found = PathFinder.find_spec(name, [str(folder), *sys.path])

@@ -1,6 +1,8 @@
 """Submissions to GPU MODE's MLA task."""
 
 import functools
+import sys
+import unittest.mock
 
 import ml_dtypes
 import numpy as np
@@ -122,3 +124,28 @@ def test_mxfp4_is_quantised_to_the_nearest_even_code():
     expected = values.numpy().clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(np.float32)
     assert (dequantize_mxfp4(*quantize_mxfp4(values / 8)).numpy() * 8 == expected).all()
     assert quantize_mxfp4(torch.full((32,), 7.0))[1] == 128  # From 1.75 up, the exponent rises.
+
+
+def test_a_submission_may_import_the_contests_reference(tmp_path, monkeypatch):
+    from lastbit._adapters import submission
+
+    monkeypatch.setattr(sys, "path", [])
+    entry = tmp_path / "imports_reference.py"
+    entry.write_text(
+        "from reference import SM_SCALE, ref_kernel\n"
+        "def custom_kernel(data): return SM_SCALE if data else ref_kernel(data)\n"
+    )
+    with unittest.mock.patch.dict(sys.modules):
+        kernel = submission.find_entry(str(entry))
+    assert kernel(True) == 1 / 24
+    with pytest.raises(NotImplementedError, match="put that file beside it"):
+        kernel(False)
+
+
+@pytest.mark.parametrize(("capability", "profile"), [((12, 0), "gpumode"), ((9, 0), "generic")])
+def test_only_gpus_with_narrow_fp8_sums_get_the_wide_profile(monkeypatch, capability, profile):
+    from lastbit._adapters import gpumode
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(gpumode, "_Submission", lambda *_: unittest.mock.Mock())
+    assert gpumode.paths(lambda data: data, "cuda")[0].profile == profile

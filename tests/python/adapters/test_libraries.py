@@ -30,14 +30,27 @@ ADAPTERS = {
         6,
     ),
     "vllm": ("vllm-triton", LIBRARIES, PAGED, "vllm-triton", 7),
-    "aiter": ("aiter", LIBRARIES, ["flat", "causal-[23]", "causal-3+*"], "aiter-a16w16-gfx950", 7),
-    "aiter fnuz": ("aiter-a8w8-gfx942", LIBRARIES, ["witness"], "aiter-a8w8-gfx942", 1),
+    "aiter": (
+        "aiter",
+        LIBRARIES,
+        ["flat", "causal-2", "empty-first+*", "causal-3+*"],
+        "aiter-a16w16-persistent-gfx950",
+        6,
+    ),
+    "aiter truncating": (
+        "aiter-a8w8-gfx942",
+        LIBRARIES | {"STAND_IN_GPU": "gfx942"},
+        ["witness", "bias"],
+        "aiter-a8w8-gfx942",
+        2,
+    ),
     "deepgemm": ("deepgemm-indexer", LIBRARIES, ["*"], "deepgemm-indexer", 10),
     "old deepgemm": ("deepgemm-indexer", OLD, ["*ragged"], "deepgemm-indexer", 2),
     "ascend": ("ascend", LIBRARIES, [*PAGED, *QUERIES], "ascend", 5),
     "ascend prefill": ("ascend-prefill", LIBRARIES, EXPANDED, "ascend", 7),
     "ascend chunks": ("ascend-chunked-prefill", LIBRARIES, ["*bf16"], "ascend", 4),
     "ascend cache": ("ascend-cache-write", LIBRARIES, ["*"], "ascend", 5),
+    "ascend preprocess": ("ascend-preprocess", LIBRARIES, ["*checkpoint-nz.bf16"], "ascend", 1),
     "torch-math": ("torch-math", {}, TORCH, "torch-math", 16),
     "torch-flash": ("torch-flash", {}, TORCH, "torch-flash-cpu", 16),
 }
@@ -76,7 +89,8 @@ def newer_library(folder):
 
 
 def older_library(folder):
-    return changed_stand_in(folder, "aiter", "import aiter; aiter.__version__ = '0.1.18.post1'")
+    change = "import aiter; aiter.__version__ = '0.1.18.post1'"
+    return changed_stand_in(folder, "aiter-a16w16-gfx950", change)
 
 
 def missing_library(folder):
@@ -215,3 +229,13 @@ def test_the_recorded_sink_faults_are_infinite_lses():
     assert (
         case["lse"].isposinf() and (case["sinks"] - q.float() @ k.float().T * scale).exp().isinf()
     )
+
+
+def test_the_newest_deepgemm_is_refused_on_blackwell(monkeypatch):
+    from in_process import load_paths
+
+    from lastbit._worker.function import UsageError
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+    with pytest.raises(UsageError, match="needs MX scales"):
+        load_paths("deepgemm-indexer", "cuda")

@@ -147,3 +147,91 @@ def test_the_command_reports_and_builds_a_case_that_verifies(tmp_path):
     assert lastbit.verify(built).verdict == "pass"
     with pytest.raises(ValueError, match=r"absent\.safetensors"):
         lastbit.verify(tmp_path / "absent.safetensors")
+
+
+SETTINGS = {"kernel_page_size": 2, "decode_threshold": 1, "max_prefill_keys": 9, "chunk_length": 4}
+ENGINES = {
+    "indexer_cu_seq_lens": [0, 8, 0, 3],
+    "total_seq_lens": [8, 3],
+    "token_start": [1, 3],
+    "token_end": [3, 6],
+    "decode_lens": [1],
+    "requires_padding": 0,
+    "schedule_metadata": [[0, 0], [0, 0], [1, 0]],
+    "kernel_block_table": [[14, 15, 4, 0], [0, 1, 10, 11], [6, 7, 0, 0]],
+    "batch_order": [0, 1, 2],
+    "actual_seq_lengths_q": [1],
+    "prefill_qo_indptr": [0, 2, 5],
+    "prefill_seq_lens": [8, 3],
+    "prefill_positions": [6, 7, 0, 1, 2],
+    "chunk_cu_seq_lens": [[0, 4, 4], [0, 2, 2]],
+    "chunk_seq_tot": [4, 2],
+    "chunk_max_seq_lens": [4, 2],
+}
+
+
+def test_builds_the_engines_own_fields_on_request(tmp_path):
+    common = lastbit.build_metadata(**BATCH, **SETTINGS)
+    assert (
+        lastbit.build_metadata(**BATCH, **SETTINGS, num_sms=2, all_fields=True) == common | ENGINES
+    )
+    assert findings(**SETTINGS, **ENGINES) == []
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_wrong_entry_of_an_engines_field_is_found(name):
+    numpy = pytest.importorskip("numpy")
+    wrong = numpy.array(ENGINES[name])
+    wrong.flat[0] += 1
+    assert {field for field, *_ in findings(**SETTINGS, **ENGINES | {name: wrong})} == {name}
+
+
+DECODES = {"seq_lens": [600, 0, 257], "qo_indptr": None, "block_table": None, "decode_threshold": 1}
+TABLE = [[position / 8, -position] for position in range(8)]
+LOOKED_UP = [[[TABLE[position]]] for position in (4, 6, 7, 0, 1, 2, 5)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"qo_indptr": [0, 1, 3, 6, 6, 6]}, []),
+        ({"qo_indptr": [0, 1, 3, 6, 7, 8]}, []),
+        ({"qo_indptr": [0, 1, 3, 6, 6, 60]}, [("qo_indptr", None, 6)]),
+        ({"query_lens": [1, 2, 3]}, []),
+        ({"query_lens": [1, 2, 3], "qo_indptr": [0, 1, 2, 6]}, [("qo_indptr", 1, 3)]),
+        ({"query_lens": [1, 2, 3], "qo_indptr": [0, 1, 3, 6, 0]}, [("qo_indptr", None, 6)]),
+        ({"query_lens": [1, 2, 3], "qo_indptr": [0, 1, 3]}, [("qo_indptr", 2, 4)]),
+        ({"decode_threshold": 2, "requires_padding": False}, [("requires_padding", None, 1)]),
+        ({"decode_threshold": 2, "actual_seq_lengths_q": [1, 3, 19]}, []),
+        (
+            {"decode_threshold": 2, "actual_seq_lengths_q": [1, 3, 20]},
+            [("actual_seq_lengths_q", None, 3)],
+        ),
+        ({"decode_threshold": 2, "batch_order": [1, 0, 2]}, []),
+        ({"decode_threshold": 2, "batch_order": [0, 2, 1]}, [("batch_order", 1, None)]),
+        ({"kernel_block_table": [[7, 2], [0, 5], [3, 99]]}, []),
+        (DECODES | {"schedule_metadata": [[0, 0], [0, 2], [2, 1], [3, 0]]}, []),
+        (DECODES | {"schedule_metadata": [[0, 0], [2, 1]]}, [("schedule_metadata", 2, None)]),
+        (
+            DECODES | {"schedule_metadata": [[0, 0], [0, 3], [3, 0]]},
+            [("schedule_metadata", 0, None)],
+        ),
+        (
+            DECODES | {"schedule_metadata": [[0, 0], [2, 0], [0, 1], [3, 0]]},
+            [("schedule_metadata", 0, None)],
+        ),
+        ({"attn_mask": [[False, True], [False, False]]}, []),
+        ({"attn_mask": [[1, 1], [0, 1]]}, [("attn_mask", None, None)]),
+        ({"attn_mask": [[0, 0], [0, 0]]}, [("attn_mask", None, None)]),
+        ({"cos_cache": TABLE, "cos": LOOKED_UP}, []),
+        ({"sin_cache": TABLE, "sin": [TABLE[5], *LOOKED_UP[1:]]}, [("sin", 0, None)]),
+        ({"cos_cache": TABLE[:7], "cos": LOOKED_UP}, [("cos_cache", 1, 8)]),
+    ],
+)
+def test_a_field_with_many_right_values_is_held_to_its_rule(fields, expected):
+    assert findings(**fields) == expected
+
+
+def test_vllm_ascends_context_lens_are_pointed_to_their_name():
+    found = lastbit.check_metadata(**BATCH, decode_threshold=1, context_lens=[8, 3])
+    assert found and all("'prefill_seq_lens'" in finding.message for finding in found)

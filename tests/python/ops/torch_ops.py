@@ -180,9 +180,10 @@ def split_cache_write(kv, gamma, cos, sin, slot_mapping, kv_layout, out_ckv_cach
 
 
 def indexer_cache_write(kv, cos, sin, slot_mapping, rope_style, rope_position, kv_format, kv_cache):
-    if kv_format != "fp8_indexer" or rope_position != "first":
+    if kv_format != "fp8_indexer" or (cos is not None and rope_position != "first"):
         raise NotImplementedError("see cache_write")
-    rows = torch.cat([rope(kv[:, :64], cos, sin, rope_style), kv[:, 64:]], -1)
+    rotated = kv[:, :64] if cos is None else rope(kv[:, :64], cos, sin, rope_style)
+    rows = torch.cat([rotated, kv[:, 64:]], -1)
     codes, scales = quantize_groups(rows, 128)
     cache, page_size = kv_cache.clone(), kv_cache.shape[1]
     pages = cache.flatten(1)

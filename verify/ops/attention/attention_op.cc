@@ -11,6 +11,7 @@
 #include "verify/ops/attention/expectations.h"
 #include "verify/ops/attention/faults/attention_faults.h"
 #include "verify/ops/attention/fields.h"
+#include "verify/ops/attention/known_defects.h"
 #include "verify/ops/attention/live/calling_convention.h"
 #include "verify/ops/attention/suite/suite.h"
 #include "verify/ops/attention/traits/attention_traits.h"
@@ -139,6 +140,7 @@ class Attention : public Op {
     const AttentionProblem problem = ResolveAttention(source, profile.contract.conventions);
     const Recipe& recipe = RequireRecipe(profile, problem);
     if (auto note = IgnoredSplitCount(problem, recipe)) notes.push_back(std::move(*note));
+    if (auto note = KnownDefectsOf(recipe)) notes.push_back(std::move(*note));
     return WithOutputs(source, problem, Replay(problem, recipe, execution));
   }
 

@@ -15,8 +15,8 @@ constexpr int kSquareRoot = 2;
 
 // The floors that known writers put under an fp32 scale, or under the largest magnitude before it
 // is divided by `most`.
-std::array<double, 6> ScaleFloors(double most) {
-  return {0, kFp32.MinNormal(), 1e-4, 1e-12 / most, 1e-10 / most, 1e-4 / most};
+std::array<double, 7> ScaleFloors(double most) {
+  return {0, kFp32.MinNormal(), 1e-4, 1e-12 / most, 1e-10 / most, 1e-8 / most, 1e-4 / most};
 }
 
 bool Holds(const Format& format, double value) {
@@ -122,6 +122,8 @@ void JudgeSlot(const CacheWrite& write, const CacheImage& after, int64_t token,
         continue;
       }
       for (int dim = first; dim < first + std::ssize(values); ++dim) {
+        // Under a scale of 0, every finite code stands for 0.
+        if (part.group_scales && scales[dim] == 0 && std::isfinite(codes[dim])) codes[dim] = 0;
         judge.Compare({"cache", part.format, "dim", false}, judged_row, dim, codes[dim],
                       Code(row[dim], part, scales[dim], eager));
       }

@@ -12,6 +12,7 @@ namespace {
 using Json = nlohmann::json;
 
 int64_t IntegerOf(const Json& value, std::string_view name) {
+  if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
   if (value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{INT64_MAX}) {
     Refuse("'{}' holds {}, which is too large", name, value.get<uint64_t>());
   }
@@ -24,6 +25,27 @@ int64_t IntegerOf(const Json& value, std::string_view name) {
            value.dump(-1, ' ', true).substr(0, kLongestQuoted));
   }
   return value.get<int64_t>();
+}
+
+// Rows of real numbers. Axes of length 1 may lie between a row and its values.
+Tensor RealsOf(const Json& rows, std::string_view name) {
+  std::vector<float> values;
+  int64_t width = 0;
+  if (!rows.is_array()) Refuse("'{}' must be a list of equally long lists", name);
+  for (const Json& outer : rows) {
+    const Json* row = &outer;
+    while (row->is_array() && row->size() == 1 && row->front().is_array()) row = &row->front();
+    if (&outer == &rows.front()) width = std::ssize(*row);
+    if (!row->is_array() || std::ssize(*row) != width) {
+      Refuse("'{}' must be a list of equally long lists", name);
+    }
+    for (const Json& entry : *row) {
+      if (!entry.is_number()) Refuse("'{}' must hold numbers", name);
+      values.push_back(
+          RoundTo(entry.get<double>(), kFp32, Rounding::kNearestEven, Overflow::kNonFinite));
+    }
+  }
+  return TensorOfValues(kFp32, {std::ssize(rows), width}, values);
 }
 
 // A number, a list, or a list of rows. Short rows of a table are padded with -1.
@@ -68,7 +90,7 @@ Case ParseBatch(std::string_view text) {
     if (place == std::ssize(known)) throw InputError(UnknownName("field", name, known));
     if (value.is_null()) continue;
     if (place < tensors) {
-      batch.tensors[name] = TensorOf(value, name);
+      batch.tensors[name] = HoldsReals(name) ? RealsOf(value, name) : TensorOf(value, name);
     } else {
       batch.metadata[name] = std::to_string(IntegerOf(value, name));
     }
@@ -98,12 +120,15 @@ std::string FieldsJson(const BatchFields& fields) {
   Json document = Json::object();
   for (const auto& [name, field] : fields) {
     Json& entry = document[name] = field.values;
-    if (name.starts_with("num_") || name == "kv_indices_capacity") entry = field.values[0];
+    if (name.starts_with("num_") || name == "kv_indices_capacity" || name == "requires_padding") {
+      entry = field.values[0];
+    }
     if (field.rows == 0) continue;
     entry.clear();
     const int64_t width = std::ssize(field.values) / field.rows;
-    for (auto row = field.values.begin(); row != field.values.end(); row += width) {
-      entry.push_back(std::vector(row, row + width));
+    for (int64_t row = 0; row < field.rows; ++row) {
+      const auto first = field.values.begin() + row * width;
+      entry.push_back(std::vector(first, first + width));
     }
   }
   return document.dump() + '\n';

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "emulator/case/arrays.h"
+#include "emulator/metadata/engine_fields.h"
+#include "verify/ops/metadata/engine_checks.h"
 
 namespace lastbit {
 namespace {
@@ -13,7 +15,9 @@ using Integers = std::vector<int64_t>;
 
 // What the batch must state for a field to be derived, where that is optional.
 std::string_view Requirement(std::string_view field) {
-  if (field.starts_with("num_")) return "decode_threshold";
+  if (field.starts_with("num_") || field == "decode_lens" || field == "requires_padding") {
+    return "decode_threshold";
+  }
   if (field.starts_with("chunk_")) return "chunk_length' or 'workspace";
   return field.starts_with("head_") ? "heads" : "block_table";
 }
@@ -26,10 +30,17 @@ class Checker {
     CheckBatch();
     if (!report_.findings.empty()) return report_;
     report_.built = DeriveFields(batch_, ValidPrefillChunks());
+    const Tensor* offsets = source_.Find("qo_indptr");
+    if (offsets != nullptr &&
+        (source_.Find("query_lens") != nullptr || offsets->Size() > batch_.Requests() + 1)) {
+      report_.checked.emplace_back("qo_indptr");
+      CheckedByRule("qo_indptr");
+    }
     for (const std::string& name : FieldNames()) {
       if (source_.Find(name) == nullptr) continue;
       report_.checked.push_back(name);
       if (name.starts_with("kv_split_") || name == "prefill_chunk_indptr") continue;
+      if (CheckedByRule(name)) continue;
       const auto built = report_.built.find(name);
       if (built == report_.built.end()) {
         Refuse("'{}' cannot be checked without '{}'", name, Requirement(name));
@@ -49,6 +60,13 @@ class Checker {
     if (seen_.emplace(finding.field, finding.request).second) {
       report_.findings.push_back(std::move(finding));
     }
+  }
+
+  bool CheckedByRule(const std::string& name) {
+    const auto findings = CheckByRule(source_, batch_, report_.built, name);
+    if (!findings) return false;
+    for (const MetadataFinding& finding : *findings) Add(finding);
+    return true;
   }
 
   void Wrong(const std::string& field, int64_t request, int64_t index, int64_t found,
@@ -130,7 +148,11 @@ class Checker {
     const bool empty =
         request >= batch_.Requests() || (request >= 0 && batch_.seq_lens[request] == 0);
     if (name == "kv_last_page_len") return empty && value >= 0 && value <= batch_.kernel_page_size;
-    if (name == "positions") return empty;
+    if (name.ends_with("positions")) return empty;
+    if (name == "kernel_block_table") {
+      const int64_t width = batch_.table_width * (batch_.page_size / batch_.kernel_page_size);
+      return index % width * batch_.kernel_page_size >= batch_.seq_lens[request];
+    }
     return name == "chunk_starts" && value >= 0 &&
            report_.built.at("chunk_seq_lens").values[index] == 0;
   }
@@ -150,7 +172,10 @@ class Checker {
     for (int64_t i = 0; i < std::min(size, std::ssize(given)); ++i) {
       const int64_t request = right.requests[i];
       if (given[i] == right.values[i] || Tolerates(name, request, i, given[i])) continue;
-      Wrong(name, request, i, given[i], right.values[i]);
+      const bool whole = name == "context_lens" && given[i] == batch_.seq_lens[request];
+      Wrong(name, request, i, given[i], right.values[i],
+            whole ? ": whole lengths, as vllm-ascend keeps under this name, are 'prefill_seq_lens'"
+                  : "");
     }
     for (int64_t i = size; padding && i < std::ssize(given); ++i) {
       if (given[i] != *padding) Wrong(name, kNoRequest, i, given[i], *padding, " in a padding row");
@@ -300,7 +325,8 @@ std::string MetadataReport::Summary() const {
 }
 
 const std::vector<std::string>& BatchTensorNames() {
-  static const std::vector<std::string> kNames = {"seq_lens", "qo_indptr", "block_table"};
+  static const std::vector<std::string> kNames = {"seq_lens",   "qo_indptr", "block_table",
+                                                  "query_lens", "cos_cache", "sin_cache"};
   return kNames;
 }
 
@@ -309,19 +335,29 @@ const std::vector<std::string>& BatchSettingNames() {
       "page_size",     "kernel_page_size", "padded_requests",
       "padded_tokens", "decode_threshold", "max_prefill_keys",
       "chunk_length",  "workspace",        "heads",
-      "head_multiple", "num_kv_splits"};
+      "head_multiple", "num_kv_splits",    "num_sms",
+      "all_fields"};
   return kNames;
 }
 
 const std::vector<std::string>& FieldNames() {
-  static const std::vector<std::string> kNames = {
-      "kv_indptr",       "kv_indices",        "kv_last_page_len",   "kv_indices_capacity",
-      "padded_seq_lens", "slot_mapping",      "positions",          "num_decodes",
-      "num_prefills",    "num_decode_tokens", "num_prefill_tokens", "prefill_chunk_indptr",
-      "cu_seqlen_ks",    "cu_seqlen_ke",      "context_lens",       "chunk_starts",
-      "chunk_seq_lens",  "head_map",          "head_unmap",         "kv_split_indptr",
-      "kv_split_starts", "kv_split_ends"};
+  static const std::vector<std::string> kNames = [] {
+    std::vector<std::string> names = {
+        "kv_indptr",       "kv_indices",        "kv_last_page_len",   "kv_indices_capacity",
+        "padded_seq_lens", "slot_mapping",      "positions",          "num_decodes",
+        "num_prefills",    "num_decode_tokens", "num_prefill_tokens", "prefill_chunk_indptr",
+        "cu_seqlen_ks",    "cu_seqlen_ke",      "context_lens",       "chunk_starts",
+        "chunk_seq_lens",  "head_map",          "head_unmap",         "kv_split_indptr",
+        "kv_split_starts", "kv_split_ends"};
+    names.insert(names.end(), EngineFieldNames().begin(), EngineFieldNames().end());
+    return names;
+  }();
   return kNames;
+}
+
+bool IsLaterBatchName(std::string_view name) {
+  return name == "query_lens" || name == "num_sms" || name == "all_fields" || HoldsReals(name) ||
+         std::ranges::count(EngineFieldNames(), name) > 0;
 }
 
 MetadataReport CheckMetadata(const Case& source) { return Checker(source).Run(); }

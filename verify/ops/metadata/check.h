@@ -31,6 +31,14 @@ const std::vector<std::string>& BatchTensorNames();
 const std::vector<std::string>& BatchSettingNames();
 const std::vector<std::string>& FieldNames();
 
+// Whether a name came with version 2 of the case format.
+bool IsLaterBatchName(std::string_view name);
+
+// Whether a tensor holds real numbers: a RoPE table, or rows of one.
+inline bool HoldsReals(std::string_view name) {
+  return name.starts_with("cos") || name.starts_with("sin");
+}
+
 // Refuses a field that the batch does not determine.
 MetadataReport CheckMetadata(const Case& source);
 

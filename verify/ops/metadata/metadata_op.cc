@@ -30,7 +30,9 @@ Case Emulate(const Case& source, const Profile& /*profile*/, const Execution& /*
   for (const std::string& name : FieldNames()) built.tensors.erase(name);
   const MetadataReport report = CheckMetadata(built);
   if (!report.findings.empty()) throw InputError(report.findings.front().Sentence());
-  for (const auto& [name, field] : report.built) built.tensors[name] = field.ToTensor();
+  for (const auto& [name, field] : DeriveFields(ResolveBatch(source))) {
+    built.tensors[name] = field.ToTensor();
+  }
   return built;
 }
 
@@ -60,7 +62,14 @@ std::vector<Family> Families() {
                  {"splits", {{"num_kv_splits", "4"}}},
                  {"heads6", {{"heads", "6"}}},
                  {"heads8", {{"heads", "8"}}},
-                 {"heads24", {{"heads", "24"}}}};
+                 {"heads24", {{"heads", "24"}}},
+                 {"all-fields",
+                  {{"all_fields", "1"},
+                   {"decode_threshold", "1"},
+                   {"kernel_page_size", "1"},
+                   {"max_prefill_keys", "100"},
+                   {"chunk_length", "48"},
+                   {"num_sms", "2"}}}};
   std::vector<Family> families;
   for (const auto& design : designs) {
     families.push_back(
@@ -165,10 +174,16 @@ std::vector<StepFault> Faults() {
 Step MetadataStep() {
   Step step;
   step.name = "batch_metadata";
-  step.fields = JoinFields(
-      {BorrowedFields(BatchTensorNames()), TensorFields(FieldRole::kOutput, FieldNames())});
+  step.fields =
+      JoinFields({BorrowedFields({"seq_lens", "qo_indptr", "block_table"}),
+                  TensorFields(FieldRole::kOption, {"query_lens", "cos_cache", "sin_cache"}),
+                  TensorFields(FieldRole::kOutput, FieldNames())});
   for (const std::string& name : BatchSettingNames()) {
     step.fields.push_back(SettingField(name, name == "head_multiple" ? Batch().head_multiple : 0));
+  }
+  for (Field& field : step.fields) {
+    if (IsLaterBatchName(field.name)) field.version = 2;
+    if (field.name == "all_fields") field.passing = Passing::kOptional;
   }
   step.outputs_on_request = true;
   step.essential = {{"seq_lens"}, {"page_size"}};

@@ -162,6 +162,17 @@ Step PreprocessStep() {
   }
   step.families.push_back(
       {"deepseek", [](Draw& draw) { return Inputs(draw, CacheKind::kSplit, 7168, 1536); }});
+  // A checkpoint stores the scales of the inputs in the model's type.
+  for (const CacheKind kind : {CacheKind::kSplit, CacheKind::kNz}) {
+    step.families.push_back({Text("checkpoint-{}", Name(kind)), [kind](Draw& draw) {
+                               Case made = Inputs(draw, kind, 7168, 1536);
+                               for (const char* name : {"down_input_scale", "up_input_scale"}) {
+                                 made.tensors[name] = TensorOfValues(
+                                     draw.format, {1}, ReadFloats(made.Require(name), name));
+                               }
+                               return made;
+                             }});
+  }
   using enum FaultPlace;
   step.faults = {{{"preprocess-plain-for-nz", kLayout,
                    "Always writes the plain layout, although decode reads NZ.", "An NZ cache."},

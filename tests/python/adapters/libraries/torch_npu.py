@@ -4,11 +4,23 @@ import itertools
 import types
 
 import torch
-from plain import attend, gather
+from plain import attend, gather, require_int32
 
 
 def _spans(ends):
     return [slice(*pair) for pair in itertools.pairwise([0, *ends])]
+
+
+def _require_packed(*tensors):
+    assert all(tensor.is_contiguous() for tensor in tensors)
+
+
+def _as_pages(cache):
+    """From [pages,1,page_size,D], or NZ's [pages,1,D/16,page_size,16], to [pages,page_size,1,D]."""
+    if cache.ndim == 5:
+        assert cache.shape[4] == 16
+        cache = cache.transpose(2, 3).flatten(3)
+    return cache.transpose(1, 2)
 
 
 def npu_fused_infer_attention_score(
@@ -30,23 +42,87 @@ def npu_fused_infer_attention_score(
     actual_seq_lengths_kv=None,
     softmax_lse_flag=False,
 ):
-    assert query.shape[1] == num_heads and key.shape[1] == num_key_value_heads
-    assert query.ndim == len(input_layout) and isinstance(actual_seq_lengths_kv, list)
-    assert (sparse_mode == 3) == (atten_mask is not None and atten_mask.shape == (2048, 2048))
+    _require_packed(query, key, value, query_rope, key_rope)
+    assert query.dtype == key.dtype and query.dtype in (torch.float16, torch.bfloat16)
+    assert query.ndim == len(input_layout) and query.shape[input_layout.index("N")] == num_heads
+    assert key.shape[1] == num_key_value_heads and isinstance(actual_seq_lengths_kv, list)
+    assert (input_layout == "TND") == (actual_seq_lengths is not None)
+    assert sparse_mode == (0 if atten_mask is None else 3)
+    assert atten_mask is None or atten_mask.equal(torch.ones(2048, 2048, dtype=torch.int8).triu(1))
     q = torch.cat([query, query_rope], -1).reshape(len(query), num_heads, -1)
     results = []
     for i, rows in enumerate(_spans(actual_seq_lengths or range(1, len(q) + 1))):
         if block_table is None:
             k, rope, v = (one[_spans(actual_seq_lengths_kv)[i]] for one in (key, key_rope, value))
         else:
-            assert key.shape[2] == block_size
+            require_int32(block_table)
+            assert num_heads in (1, 2, 4, 8, 16, 32, 64, 128) and len(q[rows]) <= 16
+            assert key.shape[-2] == block_size and block_size in (16, 128)
+            assert key.ndim == 4 or input_layout != "BNSD"
             k, rope, v = (
-                gather(cache.transpose(1, 2), block_table[i], actual_seq_lengths_kv[i])
+                gather(_as_pages(cache), block_table[i], actual_seq_lengths_kv[i])
                 for cache in (key, key_rope, value)
             )
         results.append(attend(q[rows], torch.cat([k, rope], -1), v, scale, sparse_mode == 3))
     out, lse = map(torch.cat, zip(*results, strict=True))
-    return out.to(query.dtype).view(query.shape), lse.float()[..., None]
+    lse = lse.float().masked_fill(lse == -torch.inf, torch.inf)
+    return out.to(query.dtype).reshape(query.shape), lse[..., None] if softmax_lse_flag else None
+
+
+def npu_fused_infer_attention_score_v2(
+    query,
+    key,
+    value,
+    *,
+    num_query_heads,
+    input_layout,
+    softmax_scale,
+    actual_seq_qlen,
+    actual_seq_kvlen,
+    **unchanged,
+):
+    assert input_layout in ("TND_NTD", "BSND_NBSD", "BNSD_NBSD")
+    before, after = input_layout.split("_")
+    out, lse = npu_fused_infer_attention_score(
+        *(query, key, value),
+        num_heads=num_query_heads,
+        input_layout=before,
+        scale=softmax_scale,
+        actual_seq_lengths=actual_seq_qlen,
+        actual_seq_lengths_kv=actual_seq_kvlen,
+        **unchanged,
+    )
+    return out.permute([before.index(axis) for axis in after]).contiguous(), lse
+
+
+def npu_attention_update(lse, local_out, update_type):
+    assert update_type == 0 and len(lse) == len(local_out) <= 16
+    lse, out = torch.stack(lse), torch.stack(local_out)
+    assert lse.dtype == out.dtype == torch.float32 and out.shape[:2] == lse.shape
+    lse = lse.masked_fill(lse == torch.inf, -torch.inf)
+    return (lse.double().softmax(0)[..., None] * out).sum(0).float(), None
+
+
+def npu_transpose_batchmatmul(x, weight, *, perm_y):
+    _require_packed(x, weight)
+    assert perm_y == (1, 0, 2) and weight.shape[1] % 16 == weight.shape[2] % 16 == 0
+    return (x.double() @ weight.double()).permute(perm_y).to(x.dtype)
+
+
+def npu_format_cast(tensor, acl_format):
+    assert acl_format == 29
+    return tensor
+
+
+def _paged_cache_load(key_cache, value_cache, block_table, context_lens, *, seq_starts, key, value):
+    require_int32(block_table, context_lens, seq_starts)
+    size = key_cache.shape[1]
+    assert key_cache.ndim == 4 and len(key) == context_lens.sum() and not (seq_starts % size).any()
+    for i, rows in enumerate(_spans(context_lens.cumsum(0).tolist())):
+        pages = block_table[i, seq_starts[i] // size :]
+        key[rows], value[rows] = (
+            gather(c, pages, context_lens[i]) for c in (key_cache, value_cache)
+        )
 
 
 def _ring_mla(
@@ -84,21 +160,40 @@ def _ring_mla(
         output[rows], softmax_lse[:, rows] = out, lse.T
 
 
-atb = types.SimpleNamespace(npu_ring_mla=_ring_mla)
+atb = types.SimpleNamespace(npu_ring_mla=_ring_mla, npu_paged_cache_load=_paged_cache_load)
+
+
+def rotate_halves(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def normalize(x, gamma, epsilon):
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
+
+
+def store(cache, slots, rows, nz):
+    pages, size, _, width = cache.shape
+    if nz:
+        cache = cache.view(pages, width // 16, size, 16).transpose(1, 2)
+    for slot, row in zip(slots.tolist(), rows, strict=True):
+        if slot >= 0:
+            cache[slot // size, slot % size] = row.view(cache.shape[2:])
+
+
+def npu_interleave_rope(x, cos, sin):
+    assert x.ndim == 4 and cos.shape == sin.shape == (len(x), 1, 1, 64) and cos.dtype == x.dtype
+    halves = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+    return rotate_halves(halves.double(), cos, sin).to(x.dtype)
 
 
 def npu_kv_rmsnorm_rope_cache(
-    kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon, cache_mode
+    kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon, cache_mode, is_output_kv=False
 ):
-    assert index.dtype == torch.int64 and cos.shape == (len(kv), 1, 1, 64) and cos.dtype == kv.dtype
-    latent, rope = kv[:, 0, 0].double().split([512, 64], -1)
-    latent = latent * (latent.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
-    even, odd = rope[:, 0::2], rope[:, 1::2]
-    rope = torch.cat([even, odd], -1) * cos[:, 0, 0] + torch.cat([-odd, even], -1) * sin[:, 0, 0]
+    _require_packed(kv, gamma, cos, sin, k_cache, ckv_cache)
+    assert index.dtype == torch.int64 and cache_mode in ("PA", "PA_NZ") and gamma.dtype == kv.dtype
+    latent = normalize(kv[..., :512].double(), gamma, epsilon).to(kv.dtype)
+    rope = npu_interleave_rope(kv[..., 512:], cos, sin)
     for cache, rows in ((ckv_cache, latent), (k_cache, rope)):
-        pages, size, _, width = cache.shape
-        if cache_mode == "PA_NZ":
-            cache = cache.view(pages, width // 16, size, 16).transpose(1, 2)
-        for slot, row in zip(index.tolist(), rows, strict=False):
-            if slot >= 0:
-                cache[slot // size, slot % size] = row.view(cache.shape[2:])
+        store(cache, index, rows, cache_mode == "PA_NZ")
+    return k_cache, ckv_cache, *((rope, latent) if is_output_kv else (None, None))
