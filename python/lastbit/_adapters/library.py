@@ -30,7 +30,12 @@ def _import(module: str, formerly: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not formerly or not module.startswith(error.name or ""):
             raise
-    return importlib.import_module(formerly)
+        try:
+            return importlib.import_module(formerly)
+        except ModuleNotFoundError as other:
+            if formerly.startswith(other.name or ""):
+                raise error from None
+            raise
 
 
 def _version_of(package: str) -> str:

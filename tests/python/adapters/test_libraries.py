@@ -35,7 +35,7 @@ ADAPTERS = {
         LIBRARIES,
         ["flat", "causal-2", "empty-first+*", "causal-3+*"],
         "aiter-a16w16-persistent-gfx950",
-        6,
+        8,
     ),
     "aiter truncating": (
         "aiter-a8w8-gfx942",

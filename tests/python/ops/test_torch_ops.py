@@ -29,7 +29,7 @@ KERNELS = [
     ("projection", "projection", 6),
     ("absorbed_layer", "mla_layer", 4),
     ("expanded_layer", "mla_layer", 4),
-    ("preprocess", "mla_preprocess", 6),
+    ("preprocess", "mla_preprocess", 10),
     ("page_lists", "batch_metadata", 2),
     ("prefill_fields", "batch_metadata", 1),
 ]
