@@ -98,6 +98,7 @@ def test_cache_write_refuses_two_caches(judge):
     [
         (1, lambda top: top / 448, "pass"),
         (1e-6, lambda top: top.clamp(min=1e-4) / 448, "pass"),
+        (1e-10, lambda top: top.float().clamp(min=1e-8) / 448, "pass"),
         (1, lambda top: top / 440, "fail"),
         (0.002, lambda top: (top.float() / 448).clamp(min=1e-4), "pass"),
         (0.002, lambda top: 2 ** (top.float() / 448).clamp(min=1e-4).log2().ceil(), "pass"),
@@ -111,6 +112,18 @@ def test_a_group_scale_is_the_quotient_or_a_known_floor(judge, size, scale_of, v
     parts = [(groups / scales).clamp(-448, 448).to(FP8), scales.float(), kv[:, 512:]]
     cache = torch.cat([part.contiguous().view(torch.uint8).reshape(1, 4, -1) for part in parts], -1)
     case = {**plain_write(), "kv": kv, "kv_cache": torch.zeros_like(cache), "out_kv_cache": cache}
+    assert judge("cache_write", case, kv_format="fp8_ds_mla").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "verdict"), [(0, 0xFE, "pass"), (0, 0x7F, "fail"), (1e-3, 0, "fail")]
+)
+def test_a_scale_of_zero_fits_only_zeros_and_takes_any_finite_code(judge, value, code, verdict):
+    kv = torch.zeros(4, 576, dtype=BF16)
+    kv[:, :512] = value
+    cache = torch.zeros(1, 4, 656, dtype=torch.uint8)
+    case = {**plain_write(), "kv": kv, "kv_cache": cache.clone(), "out_kv_cache": cache}
+    cache[..., :512] = code
     assert judge("cache_write", case, kv_format="fp8_ds_mla").verdict == verdict
 
 
