@@ -218,7 +218,7 @@ def paths(name: str, device: str) -> list[KernelPath]:
     return [
         library.path(device)(
             run=getattr(_Kernels(library.module), method),
-            profile="vllm-merge" if method == "merge" else "",
+            profile=name if method == "merge" else "",
             heads="16,32,64,128" if method == "indexer" else "",
             page_sizes="64,128,256" if method == "indexer" else "",
         )

@@ -29,10 +29,14 @@ void NoteKnownDefects(const Op& op, const Case& source, const Profile& profile, 
   // The device may have split the keys otherwise, and fewer splits leave more sums to wrap.
   Recipe unsplit = *profile.recipe;
   unsplit.split_plan = SplitPlan::kNone;
-  for (Recipe recipe : {*profile.recipe, unsplit}) {
-    if (!fails(recipe)) continue;
-    recipe.rescale = Rescaling::kMultiply;
-    if (fails(recipe)) continue;
+  for (const Recipe& recipe : {*profile.recipe, unsplit}) {
+    Recipe plain = recipe;
+    plain.rescale = Rescaling::kMultiply;
+    try {
+      if (!fails(recipe) || fails(plain)) continue;
+    } catch (const InputError&) {
+      return;  // A case that the recipe cannot replay keeps its verdict.
+    }
     result.notes.push_back(*defects +
                            " Its replay fails this case too, and passes with a plain rescale.");
     return;
