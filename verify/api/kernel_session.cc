@@ -134,7 +134,9 @@ void KernelSession::Confirm(FailureGroup& group, Clock::time_point deadline) {
   const Trial& trial = trials_[smallest.trial].trial;
   if (!trials_[smallest.trial].files.empty() || time_outs_ > 0) return;
   const Profile profile = traits_->InForce(profiles_[trial.variant]);
-  if (trial.adjust && RecurrenceOf(group) <= Recurrence::kAlone)
+  // Outside the contest's shapes a submission may fail for another reason, and rightly.
+  const bool may_probe = trial.adjust && !kernel_->Variants().front().submission;
+  if (may_probe && RecurrenceOf(group) <= Recurrence::kAlone)
     ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.threads, deadline}, log_,
                      group);
   if (std::ranges::any_of(group.calls,
@@ -143,7 +145,8 @@ void KernelSession::Confirm(FailureGroup& group, Clock::time_point deadline) {
   TrialRun run = RunTrial(*kernel_, trial, profile, options_.tier, {options_.threads});
   if (run.result.verdict != Verdict::kFail) return;
   const auto [smaller, recurrence] =
-      saver_->Reduce(run, {}, profile, Clock::now() + kLeastFollowUpTime / 2);
+      saver_->Reduce(run, std::span(earlier_).first(std::min(smallest.trial, earlier_.size())),
+                     profile, Clock::now() + kLeastFollowUpTime / 2);
   smallest.recurrence = recurrence;
   smallest.saved = saver_->Save(run, smaller, profile);
 }
@@ -152,7 +155,15 @@ std::vector<RunFinding> KernelSession::ConfirmedFindings() {
   if (made_.valid()) made_.wait();
   std::vector<FailureGroup> groups = log_.Groups();
   const Clock::time_point deadline = Clock::now() + kLeastFollowUpTime + trial_time_ / 3;
-  for (FailureGroup& group : groups) Confirm(group, deadline);
+  for (FailureGroup& group : groups) {
+    try {
+      Confirm(group, deadline);
+    } catch (const InputError&) {
+      continue;  // The finding stands as the run gave it.
+    } catch (const std::bad_alloc&) {
+      continue;
+    }
+  }
   return FindingsOf(groups);
 }
 
@@ -276,7 +287,7 @@ CaseResult KernelSession::Run(size_t index, const Execution& execution) {
       FollowUp(declared, index, execution);
     } else if (LoggedCall* logged = Log(declared, index)) {
       logged->diagnosis.symptoms = {
-          {"call/lse", Insight::kKind, "The kernel gives an LSE in some calls and none in others"}};
+          {"call lse", Insight::kKind, "The kernel gives an LSE in some calls and none in others"}};
     }
   }
   earlier_.push_back(origin.trial);

@@ -110,7 +110,7 @@ class OutputStudy {
     const bool some_missing = std::ranges::count_if(wrong_, is_unchanged) >= width_ / 2;
     if (stray != wrong_rows_.end()) {
       Add("stray", Insight::kKind,
-          Text("changes in slots that no token maps to, such as slot {} of {}{}", *stray,
+          Text("changes in slots that no token maps to, such as its row {} of {}{}", *stray,
                std::ssize(right_) / width_,
                some_missing ? ", while the right slots keep their old bytes"
                             : ", as when a token with a slot of -1 is stored"));
@@ -122,10 +122,11 @@ class OutputStudy {
 
   void AddNonFinite() {
     const auto is_broken = [&](int64_t i) { return !std::isfinite(given_[i]); };
-    const auto is_beyond = [&](int64_t i) { return std::fabs(right_[i]) >= format_->Max(); };
+    const auto is_beyond = [&](int64_t i) { return std::fabs(right_[i]) == format_->Max(); };
     if (Most(is_beyond)) {
       Add("overflow", Insight::kCause,
-          Text("overflows: values beyond {}'s largest number, {}, are not clamped to it and become "
+          Text("overflows: values beyond {}'s largest number, {:.5g}, are not clamped to it and "
+               "become "
                "{}",
                format_->name, format_->Max(),
                std::isnan(given_[wrong_.front()]) ? "NaN" : Text("{}", given_[wrong_.front()])));

@@ -9,8 +9,9 @@ namespace lastbit {
 namespace {
 
 constexpr int kMostProbes = 80;
-constexpr int kMostMeasuredProbes = 6;
-constexpr int kMostCrashes = 12;  // Each may start the kernel anew.
+constexpr int kMostVotingProbes = 6;  // They are alike, and must not outvote the run's cases.
+constexpr int64_t kLargestMeasuredProbe = 8 << 20;  // Bytes.
+constexpr int kMostCrashes = 12;                    // Each may start the kernel anew.
 constexpr int kBisectionsOfNumber = 9;
 
 class Confirmation {
@@ -45,7 +46,7 @@ class Confirmation {
   enum class Outcome { kFails, kPasses, kUnknown };
 
   bool IsSpent() const {
-    return group_.probes >= kMostProbes || crashes_ >= kMostCrashes ||
+    return probes_ >= kMostProbes || crashes_ >= kMostCrashes ||
            std::chrono::steady_clock::now() > settings_.deadline;
   }
 
@@ -60,7 +61,7 @@ class Confirmation {
       return Outcome::kUnknown;  // No valid call has such a value.
     }
     if (!call) return Outcome::kUnknown;
-    ++group_.probes;
+    ++probes_;
     const Trial probe = {trial_.id, [&] { return std::vector{*call}; }, ""};
     last_ = RunTrial(kernel_, probe, settings_.profile, settings_.tier, {settings_.threads});
     const Verdict verdict = last_.result.verdict;
@@ -71,12 +72,15 @@ class Confirmation {
     if (!ran && !outcome.message.starts_with("the kernel raised")) ++crashes_;
     if (verdict == Verdict::kFail && ran != ran_)
       return Outcome::kUnknown;  // It fails in another way.
+    std::vector<Symptom> symptoms;
+    if (verdict == Verdict::kFail && (!ran || BytesOf(*call) <= kLargestMeasuredProbe))
+      symptoms = SymptomsOf(last_, settings_.profile);
+    if (ShowsAnotherBug(group_, symptoms)) return Outcome::kUnknown;
     LoggedCall& logged = log_.Add(outcome.completed, last_.result, settings_.profile);
     logged.observed.is_probe = true;
     logged.ran = ran;
     if (!logged.failed) return Outcome::kPasses;
-    if (measured_++ < kMostMeasuredProbes)
-      logged.diagnosis.symptoms = SymptomsOf(last_, settings_.profile);
+    if (votes_++ < kMostVotingProbes) logged.diagnosis.symptoms = std::move(symptoms);
     group_.calls.push_back(&logged);
     return Outcome::kFails;
   }
@@ -175,7 +179,8 @@ class Confirmation {
   const LoggedCall* base_ = nullptr;  // The trial with those.
   TrialRun last_;
   std::map<Trusts::key_type, int> repeats_;
-  int measured_ = 0;
+  int probes_ = 0;
+  int votes_ = 0;
   int crashes_ = 0;
 };
 

@@ -27,8 +27,11 @@ Symptom SymptomOfMessage(std::string_view message, Insight insight) {
   if (text.ends_with('.')) text.pop_back();
   if (text.empty()) text = "The call failed";
   text.front() = static_cast<char>(std::toupper(static_cast<unsigned char>(text.front())));
-  std::string key = "call/" + text;
-  std::erase_if(key, [](unsigned char letter) { return std::isdigit(letter) != 0; });
+  std::string key = text;
+  std::erase_if(key,
+                [](unsigned char letter) { return std::isdigit(letter) != 0 || letter == '/'; });
+  // Each message of the kernel's is a family of its own. A verdict's summary tells nothing apart.
+  key.insert(0, insight == Insight::kBare ? "call/" : "call ");
   return {key, insight, text};
 }
 
@@ -47,7 +50,8 @@ std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& 
 
 void NoteSymptom(const std::vector<Symptom>& symptoms, CaseResult& result) {
   const auto best = std::ranges::min_element(symptoms, {}, &Symptom::insight);
-  if (best != symptoms.end() && best->Family() != "call") result.notes.push_back(best->text + '.');
+  if (best != symptoms.end() && !best->key.starts_with("call"))
+    result.notes.push_back(best->text + '.');
 }
 
 void Report(const Findings& findings, CaseResult& result, Diagnosis& diagnosis) {

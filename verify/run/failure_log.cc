@@ -53,7 +53,8 @@ std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>
   std::string what = vote ? vote->symptom.text : "The results are wrong";
   const Recurrence recurrence = RecurrenceOf(group);
   if (recurrence <= Recurrence::kAlone) return what;
-  what.front() = static_cast<char>(std::tolower(static_cast<unsigned char>(what.front())));
+  if (!what.starts_with("NaN") && !what.starts_with("ALiBi"))
+    what.front() = static_cast<char>(std::tolower(static_cast<unsigned char>(what.front())));
   return (recurrence == Recurrence::kNever
               ? "The failure does not come again in a fresh process, as with a race or "
                 "uninitialised memory: "
@@ -107,8 +108,9 @@ FailureGroup FailureLog::TakeGroup(LoggedCalls& failures) const {
   LoggedCalls others = calls;
   std::erase_if(others, is_alike);
   const std::optional<SymptomVote> rival = VoteOf(others);
-  if (rival && rival->symptom.insight == Insight::kCause && rival->calls >= kFewestOfSecondBug &&
-      4 * rival->calls >= alike.calls.size()) {
+  if (rival &&
+      (!ran || (rival->symptom.insight == Insight::kCause && rival->calls >= kFewestOfSecondBug &&
+                4 * rival->calls >= alike.calls.size()))) {
     const auto is_rivals = [&](const LoggedCall* call) {
       return !is_alike(call) && HasFamilyOf(*call, rival->symptom);
     };
@@ -136,19 +138,14 @@ std::vector<FailureGroup> FailureLog::Groups() {
 
 void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition,
                            RunFinding& finding) const {
-  int64_t meeting = 0;
-  for (const LoggedCall& call : calls_) {
-    const bool is_other_bug = call.failed && std::ranges::count(group.calls, &call) == 0;
-    if (call.op == group.calls.front()->op && !call.observed.is_probe && !is_other_bug)
-      meeting += Meets(call.observed, condition) ? 1 : 0;
-  }
+  const int64_t meeting = std::ranges::count_if(calls_, [&](const LoggedCall& call) {
+    return call.op == group.calls.front()->op && !call.observed.is_probe &&
+           Meets(call.observed, condition);
+  });
   if (meeting > 1) {
-    finding.evidence.push_back(
-        condition.empty() ? Text("{} of {} cases fail in this way.", finding.cases.size(), meeting)
-                          : Text("Of the {} cases that meet the condition, {} fail.", meeting,
-                                 finding.cases.size()));
-    if (meeting == std::ssize(finding.cases) && condition.empty())
-      finding.evidence.back() = "Every case that was judged fails in this way.";
+    finding.evidence.push_back(Text("{} of the {} cases that {} fail in this way.",
+                                    finding.cases.size(), meeting,
+                                    condition.empty() ? "were judged" : "meet the condition"));
   }
   const auto is_confirmed = [&](const Criterion& criterion) {
     const auto trust = group.trusts.find(criterion.Identity());
@@ -156,10 +153,24 @@ void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition
   };
   Condition confirmed;
   std::ranges::copy_if(condition, std::back_inserter(confirmed), is_confirmed);
-  if (confirmed.empty()) return;
-  finding.evidence.push_back(Text("{} confirmed that it fails only when {}.",
-                                  Count(group.probes, "new call"),
-                                  ConditionText(properties_, confirmed)));
+  if (!confirmed.empty())
+    finding.evidence.push_back(
+        Text("New calls confirmed that it needs this: {}.", ConditionText(properties_, confirmed)));
+}
+
+// "; it fails only when ...", or nothing.
+std::string FailureLog::WhenText(const FailureGroup& group, const Condition& condition) const {
+  const std::string text =
+      condition.empty() ? EitherText(group) : ConditionText(properties_, condition);
+  if (text.empty()) return "";
+  const auto is_confirmed = [](const auto& trust) { return trust.second == Trust::kConfirmed; };
+  if (condition.empty() || std::ranges::none_of(group.trusts, is_confirmed))
+    return "; this is seen only when " + text;
+  const bool has_other_bug = std::ranges::any_of(calls_, [&](const LoggedCall& call) {
+    return call.failed && call.op == group.calls.front()->op &&
+           std::ranges::count(group.calls, &call) == 0;
+  });
+  return Text("; it fails {}only when {}", has_other_bug ? "in this way " : "", text);
 }
 
 // For code that runs either with some option or under some other condition, as a merge does.
@@ -195,21 +206,10 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
   const Condition condition = RecurrenceOf(group) <= Recurrence::kAlone
                                   ? ConditionOf(group, Proposing::kSure)
                                   : Condition();
-  finding.summary = WhatText(group, vote);
-  if (const std::string either = condition.empty() ? EitherText(group) : ""; !either.empty()) {
-    finding.summary += "; this is seen only when " + either;
-  } else if (!condition.empty()) {
-    finding.summary += Text("; {} only when {}", group.probes > 0 ? "it fails" : "this is seen",
-                            ConditionText(properties_, condition));
-  }
-  finding.summary += '.';
-  if (vote && measured > 1) {
-    finding.evidence.push_back(Text("That {} {} of the {} failed calls that were measured.",
-                                    vote->symptom.Explains()
-                                        ? "gives the kernel's results, to within rounding, in"
-                                        : "holds for",
-                                    vote->calls, measured));
-    if (!group.calls.front()->ran || vote->symptom.Family() == "call") finding.evidence.pop_back();
+  finding.summary = WhatText(group, vote) + WhenText(group, condition) + '.';
+  if (vote && measured > 1 && (vote->calls < measured || !vote->symptom.key.starts_with("call"))) {
+    finding.evidence.push_back(
+        Text("That fits {} of the {} failed calls that were measured.", vote->calls, measured));
   }
   AddCounts(group, condition, finding);
   // On extreme numbers many mistakes give the same result, so there a replay that fits says little.
@@ -223,6 +223,20 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
     finding.rerun = smallest->saved->rerun;
   }
   return finding;
+}
+
+bool ShowsAnotherBug(const FailureGroup& group, const std::vector<Symptom>& symptoms) {
+  const auto is_known = [&](const Symptom& symptom) {
+    return std::ranges::any_of(group.calls,
+                               [&](const LoggedCall* call) { return HasFamilyOf(*call, symptom); });
+  };
+  const auto is_specific = [](const Symptom& symptom) {
+    return (symptom.insight == Insight::kCause && symptom.Family() != "lse") ||
+           symptom.key.starts_with("call ");
+  };
+  const std::optional<SymptomVote> vote = VoteOf(group.calls);
+  return vote && vote->symptom.Explains() && std::ranges::any_of(symptoms, is_specific) &&
+         std::ranges::none_of(symptoms, is_known);
 }
 
 Recurrence RecurrenceOf(const FailureGroup& group) {

@@ -40,7 +40,6 @@ struct LoggedCall {
 struct FailureGroup {
   std::vector<LoggedCall*> calls;
   Trusts trusts = {};
-  int probes = 0;  // Calls that were made to test its condition.
 };
 
 class FailureLog {
@@ -59,11 +58,15 @@ class FailureLog {
  private:
   FailureGroup TakeGroup(std::vector<LoggedCall*>& failures) const;
   std::string EitherText(const FailureGroup& group) const;
+  std::string WhenText(const FailureGroup& group, const Condition& condition) const;
   void AddCounts(const FailureGroup& group, const Condition& condition, RunFinding& finding) const;
 
   Properties properties_;
   std::deque<LoggedCall> calls_;
 };
+
+// Whether a call with these symptoms is explained by a mistake that none of the group's shows.
+bool ShowsAnotherBug(const FailureGroup& group, const std::vector<Symptom>& symptoms);
 
 // That of most of the group's calls for which it was tried.
 Recurrence RecurrenceOf(const FailureGroup& group);

@@ -37,11 +37,20 @@ def test_two_bugs_are_two_findings(tmp_path):
     hot, crash = findings_of(tmp_path, "two_bugs", "heads", "pages")
     assert hot["summary"] == (
         "The softmax scale is 1.250 times the one given; "
-        "it fails only when the number of heads is above 41."
+        "it fails in this way only when the number of heads is above 41."
     )
     assert crash["summary"].startswith("The kernel raised IndexError: slot")
     assert "only when the page size is" in crash["summary"]
     assert not set(hot["cases"]) & set(crash["cases"])
+
+
+def test_two_exceptions_are_two_findings_each_with_its_own_case(tmp_path):
+    findings = findings_of(tmp_path, "two_exceptions", "heads-1", "heads-2", "weak")
+    assert len(findings) == 2
+    for finding in findings:
+        kernel = f"{KERNELS / 'conditional.py'}:two_exceptions"
+        (again,) = verify(tmp_path, kernel, "--device", "cpu", finding["path"]).cases.values()
+        assert again["message"].split(":")[0].split()[-1] in finding["summary"]
 
 
 def test_shrinking_does_not_slip_into_another_bug(tmp_path):

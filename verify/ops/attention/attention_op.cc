@@ -64,7 +64,9 @@ std::string DescribeRequests(const AttentionProblem& problem) {
   const std::string range =
       shortest == longest ? Text("{}", longest) : Text("{} to {}", shortest, longest);
   return Text("{}, with {} {}{}{}", problem.requests.size(), range,
-              problem.sparse ? "top-k entries" : "keys",
+              problem.sparse                  ? "top-k entries"
+              : longest == 1 && shortest == 1 ? "key"
+                                              : "keys",
               problem.visibility.causal ? ", causal" : "", DescribeRules(problem));
 }
 

@@ -235,7 +235,7 @@ class MergeStudy {
          }
          return false;
        });
-    DescribeInputs("The output is NaN");
+    DescribeInputs("The output is NaN or infinite");
   }
 
   // What the inputs of all the rows have in common.
@@ -252,14 +252,12 @@ class MergeStudy {
     where("empty", "a part is empty",
           [](const FailedMerge& merge) { return std::isinf(std::ranges::min(merge.lses)); });
     where("large",
-          "LSEs are beyond 87 either way: their exponential overflows or underflows, as it does if "
-          "the maximum is not subtracted",
+          "LSEs are beyond 87 either way, as when exp overflows or underflows because the maximum "
+          "is not subtracted",
           [](const FailedMerge& merge) {
             return std::isfinite(merge.top) && std::fabs(merge.top) > 87;
           });
-    where("apart",
-          "LSEs are over 88 apart: an exponential overflows, as it does against anything but the "
-          "largest",
+    where("apart", "LSEs are over 88 apart, as when exp overflows against anything but the largest",
           [](const FailedMerge& merge) {
             return merge.top - std::ranges::min(merge.lses) > 88 &&
                    std::isfinite(std::ranges::min(merge.lses));

@@ -39,6 +39,16 @@ def _two_bugs(q, kv_cache, table, length, scale):
 two_bugs = _decode(_two_bugs)
 
 
+def _two_exceptions(q, kv_cache, table, length, scale):
+    assert len(q) > 2, "too few heads"
+    if length > 1000:
+        raise IndexError("too many splits")
+    return _rows(q, kv_cache, table, length, scale)
+
+
+two_exceptions = _decode(_two_exceptions)
+
+
 def _hot_or_empty(q, kv_cache, table, length, scale):
     """A second bug lies in wait for whatever cuts the heads down to one."""
     return _hot_in_many_heads(q, kv_cache, table, length, scale) * (len(q) > 1)

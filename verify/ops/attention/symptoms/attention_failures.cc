@@ -104,6 +104,8 @@ std::vector<Symptom> MeasureRows(RowReader& reader, std::span<const float> row_r
       std::erase_if(finite, is_right);
     }
     add(ExplainNumbers(reader, std::move(finite)));
+  } else if (!failed[Content::kBroken].empty() || !zeros.empty()) {
+    finite.clear();  // Their errors are the lesser ones.
   } else if (std::ranges::any_of(finite, has_wrong_lse)) {
     std::vector<Row> wrong = finite;
     std::erase_if(wrong, std::not_fn(has_wrong_lse));

@@ -54,12 +54,12 @@ class BrokenRows {
     AddChannelRange();
     if (first_.seen > 0) AddOverflows(what);
     If("nan/tail",
-       "NaN in the unused tail of the last page reaches the output: the kernel reads past a "
-       "request's last key",
+       "The output is NaN where the unused tail of the last page holds NaN, as when the kernel "
+       "reads past a request's last key",
        [](const Row& row) {
          return HasSpoiltKey(row, {row.length, row.list->Size()});
        });
-    If("nan/hidden", "NaN in keys that the row must not see reaches the output",
+    If("nan/hidden", "The output is NaN where keys that the row must not see hold NaN",
        [](const Row& row) {
          return HasSpoiltKey(row, {0, row.length});
        });
@@ -75,9 +75,9 @@ class BrokenRows {
 
   std::vector<Symptom> OfZeros() {
     If("zeros/underflow",
-       Text("The output is 0 in rows whose scores are all very low (the top one is {:.4g}): every "
-            "weight underflows, as "
-            "against a maximum that starts at 0, or that a wholly masked split reports as 0",
+       Text("The output is 0 in rows whose scores are all very low (the top one is {:.4g}), as "
+            "when every weight underflows against a maximum that starts at 0, or that a wholly "
+            "masked split reports as 0",
             first_.top),
        [](const Row& row) { return row.top < kExpUnderflow; });
     If("zeros/overflow",
@@ -114,36 +114,36 @@ class BrokenRows {
   void AddOverflows(const std::string& what) {
     const double half = kFp16.Max();
     If("nan/large scores",
-       Text("{} in rows with large scores (the top one is {:.4g}): an exponential overflows, as it "
-            "does above 88.7 if the maximum is not subtracted",
+       Text("{} in rows with large scores (the top one is {:.4g}), as when exp overflows because "
+            "the maximum is not subtracted",
             what, first_.top),
        [](const Row& row) { return row.top > kExpOverflow - 10; });
     If("nan/low scores",
-       Text("{} in rows whose scores are all very low (the top one is {:.4g}): every weight "
-            "underflows and the row is 0/0, as when the maximum starts at 0",
+       Text("{} in rows whose scores are all very low (the top one is {:.4g}), as when the maximum "
+            "starts at 0, every weight underflows and the row is 0/0",
             what, first_.top),
        [](const Row& row) { return row.seen > 0 && row.top < kExpUnderflow; });
     If("nan/large products",
-       Text("{} in rows where q.k reaches {:.3g}: that overflows fp16, whose largest number is "
-            "65504",
+       Text("{} in rows where q.k reaches {:.3g}, as when that overflows fp16, whose largest "
+            "number is 65504",
             what, LargestProduct(first_)),
        [&](const Row& row) { return LargestProduct(row) > half; });
     If("nan/large sink",
        what +
-           " where the sink is over 88 above the scores: its exponential overflows, as it does if "
+           " where the sink is over 88 above the scores, as when its exponential overflows because "
            "the maximum leaves the sink out",
        [](const Row& row) { return row.sink - row.top > kExpOverflow; });
     If("nan/rising scores",
        what +
-           " where a later score is far above the first ones: an exponential overflows, as it does "
-           "against a maximum that is not kept up",
+           " where a later score is far above the first ones, as when exp overflows against a "
+           "maximum that is not kept up",
        [](const Row& row) {
          return row.seen > 0 && row.top - FirstTileTop(row) > 11 &&
                 std::isfinite(FirstTileTop(row)) && row.weighty * 4 < row.seen;
        });
     If("nan/large sums",
-       Text("{} in rows whose sums reach {:.3g} before they are divided: that overflows fp16, "
-            "whose largest number is 65504",
+       Text("{} in rows whose sums reach {:.3g} before they are divided, as when that overflows "
+            "fp16, whose largest number is 65504",
             what, LargestSum(first_)),
        [&](const Row& row) { return row.seen > 0 && LargestSum(row) > half; });
     const double cap = first_.problem->score.softcap;

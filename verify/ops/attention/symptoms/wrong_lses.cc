@@ -138,7 +138,7 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
   guess("first query", "every query has that of its request's first",
         [&](const Row& row) { return of_row(row, row.index - row.query * problem.heads); });
   const double offset = StoredLseOf(reader, first) - RightLse(first);
-  if (rows.size() > 1 && std::fabs(offset) > 0.05) {
+  if (rows.size() > 1 && std::isfinite(offset) && std::fabs(offset) > 0.05) {
     const size_t known = symptoms.size();
     guess("offset", Text("it is off by {:+.3g} in every row", offset / unit),
           [&](const Row& row) { return RightLse(row) + offset; });
@@ -150,7 +150,7 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
          "it overflows where the sink is over 88 above the scores", [&](const Row& row) {
            return !std::isfinite(StoredLseOf(reader, row)) && row.sink - row.top > 88;
          });
-  add_if("nan", Insight::kDescription, "it is NaN or infinite, or was never written",
+  add_if("nan", Insight::kCircumstance, "it is NaN or infinite, or was never written",
          [&](const Row& row) { return !std::isfinite(StoredLseOf(reader, row)); });
   add_if("small", Insight::kCircumstance,
          "it is too small, as if it covered only some keys or splits",

@@ -102,15 +102,16 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
                               "when scores, exp or weights have too few bits",
                               percent));
   } else if (most_are(Mixture::kOwnKeys)) {
-    add("weights/wrong",
-        Text("Rows are a mix of the right values with the wrong weights (they err by {}), so {}",
-             percent,
-             is_lse_right ? "weights meet the wrong values, since the LSE is right"
-                          : "the scores or the softmax are wrong"));
+    add("weights/wrong", Text("Rows are a mix of the right values with the wrong weights (they err "
+                              "by {}), as when {}",
+                              percent,
+                              is_lse_right ? "weights meet the wrong values, since the LSE is right"
+                                           : "the scores or the softmax are wrong"));
   } else if (most_are(Mixture::kNone) && error >= kSmallError) {
-    add("values/foreign", Text("Rows hold numbers that no weights on their own values give, so {} "
-                               "from the wrong place in memory, or the rows are overwritten",
-                               is_lse_right ? "values are read" : "keys and values are read"));
+    add("values/foreign",
+        Text("Rows hold numbers that no weights on their own values give, as when {} from the "
+             "wrong place in memory, or the rows are overwritten",
+             is_lse_right ? "values are read" : "keys and values are read"));
   }
   if (error < kSmallError && !most_are(Mixture::kOwnKeys) && !most_are(Mixture::kHiddenKeys)) {
     add("sums/noisy",
