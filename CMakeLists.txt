@@ -22,6 +22,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(cmake/BuiltInProfiles.cmake)
+include(cmake/CudaJudge.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 include(cmake/PythonWorker.cmake)
@@ -50,6 +51,7 @@ lastbit_add_layer(verify/hardware PUBLIC lastbit_emulator lastbit_kernel_interfa
 lastbit_add_layer(verify/api PUBLIC lastbit_run lastbit_identify lastbit_report)
 lastbit_add_layer(cli PUBLIC lastbit_api lastbit_hardware)
 lastbit_embed_profiles(lastbit_profile)
+lastbit_embed_cuda_judge(lastbit_ops)
 lastbit_embed_python_worker(lastbit_run)
 
 add_executable(lastbit cli/main.cc)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "verify/api/options.h"
+#include "verify/engine/judge_kind.h"
 #include "verify/report/run_origin.h"
 
 namespace lastbit {
@@ -49,7 +50,7 @@ struct MetadataOptions {
 int RunCalibrate(const VerifyOptions& options, const std::string& output);
 int RunIdentify(const IdentifyOptions& options);
 int RunCheckMetadata(const MetadataOptions& options);
-int RunVerify(const VerifyOptions& options, const RunOrigin& origin);
+int RunVerify(VerifyOptions options, JudgeKind judge, const RunOrigin& origin);
 int RunDiff(const DiffOptions& options, const RunOrigin& origin);
 int RunEmulate(const EmulateOptions& options);
 int RunInspect(const std::vector<std::string>& cases, const std::string& profile);

@@ -35,12 +35,12 @@ ProgressBar::ProgressBar(int64_t items)
       on_terminal_(isatty(STDERR_FILENO) != 0),
       next_draw_(start_ + (on_terminal_ ? 250ms : 10s)) {}
 
-Execution ProgressBar::For(int64_t item, int threads) {
+Execution ProgressBar::For(int64_t item, int threads, const Gpu* gpu) {
   const auto show = [this, item](double share) {
     Show((static_cast<double>(item) + share) / static_cast<double>(items_));
   };
   show(0);
-  return {threads, show};
+  return {threads, show, gpu};
 }
 
 void ProgressBar::Show(double share) {

@@ -28,7 +28,7 @@ class ProgressBar {
   ~ProgressBar() { Clear(); }
 
   // For work on item number `item`. It reports to this bar, so it must not outlive it.
-  Execution For(int64_t item, int threads);
+  Execution For(int64_t item, int threads, const Gpu* gpu = nullptr);
 
   // Call before printing anything else.
   void Clear();

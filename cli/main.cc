@@ -170,10 +170,13 @@ void AddVerify(const Grammar& grammar) {
   command->add_option("CASE", options->cases, "Case files, or folders of them");
   AddProfile(command, options->profile);
   AddChoice(command, "--tier", options->tier, "How strictly to judge (default: tight)");
+  const auto judge = std::make_shared<JudgeKind>(JudgeKind::kCpu);
+  AddChoice(command, "--judge", *judge, "Where attention is judged (default: cpu)");
   AddThreads(command, options->threads);
   AddGate(command, *options);
   AddLive(command, options->live);
-  command->callback([grammar, options] { grammar.status = RunVerify(*options, grammar.origin); });
+  command->callback(
+      [grammar, options, judge] { grammar.status = RunVerify(*options, *judge, grammar.origin); });
 }
 
 void AddCalibrate(const Grammar& grammar) {

@@ -8,6 +8,7 @@
 #include "verify/api/kernel_session.h"
 #include "verify/api/rerun.h"
 #include "verify/api/verify_file.h"
+#include "verify/ops/attention/cuda/driver.h"
 #include "verify/report/findings_report.h"
 #include "verify/report/html_report.h"
 #include "verify/report/json_report.h"
@@ -48,8 +49,8 @@ void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRe
   for (const size_t i : chosen) {
     StopIfAsked(options, run, chosen.size());
     settings.traits = known.Lists(names[i], paths[i]) ? nullptr : &traits;
-    CaseResult result =
-        VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
+    CaseResult result = VerifyFile(paths[i], settings,
+                                   bar.For(std::ssize(run.results), options.threads, options.gpu));
     result.rerun = RerunFiles(options, {&paths[i], 1});
     known.Apply(result);
     if (result.FailsTheRun()) run.findings = traits.Findings();
@@ -72,7 +73,7 @@ void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunR
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
     StopIfAsked(options, run, ids.size());
     const int64_t findings = session.FindingCount();
-    run.results.push_back(session.Run(i, bar.For(i, options.threads)));
+    run.results.push_back(session.Run(i, bar.For(i, options.threads, options.gpu)));
     if (run.results.back().FailsTheRun()) run.findings = session.Findings();
     if (!of_files && session.FindingCount() == findings) continue;
     bar.Clear();
@@ -118,7 +119,7 @@ void VerifyAndSumUp(const VerifyOptions& options, RunRecord& run) {
 
 }  // namespace
 
-int RunVerify(const VerifyOptions& options, const RunOrigin& origin) {
+int RunVerify(VerifyOptions options, JudgeKind judge, const RunOrigin& origin) {
   RunRecord run;
   if (options.list) {
     Verify(options, run);
@@ -130,7 +131,12 @@ int RunVerify(const VerifyOptions& options, const RunOrigin& origin) {
   std::vector<std::string> inputs = options.cases;
   inputs.insert(inputs.end(),
                 {options.profile, options.known_failures, KernelFile(options.live.kernel)});
-  const bool written = RunAndReport([&] { VerifyAndSumUp(options, run); }, run.stopped, inputs,
+  const auto work = [&] {
+    const std::unique_ptr<Gpu> gpu = judge == JudgeKind::kCuda ? OpenGpu({}) : nullptr;
+    options.gpu = gpu.get();
+    VerifyAndSumUp(options, run);
+  };
+  const bool written = RunAndReport(work, run.stopped, inputs,
                                     {{options.json, [&] { return JsonReport(run); }},
                                      {options.junit, [&] { return JunitReport(run); }},
                                      {options.markdown, [&] { return MarkdownReport(run); }},

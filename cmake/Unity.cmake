@@ -7,7 +7,7 @@ file(GLOB LASTBIT_BUSY_SOURCES CONFIGURE_DEPENDS
 foreach(name emulator/attention/epilogue emulator/attention/merge emulator/attention/online_softmax
              emulator/attention/operands emulator/attention/problem emulator/attention/row_sum
              emulator/attention/softmax_steps emulator/case/row_source verify/ops/attention/pools
-             verify/ops/attention/judge)
+             verify/ops/attention/cpu_judge)
   list(APPEND LASTBIT_BUSY_SOURCES ${PROJECT_SOURCE_DIR}/${name}.cc)
 endforeach()
 

@@ -1,7 +1,6 @@
 #include "numerics/format.h"
 
 #include <cmath>
-#include <limits>
 
 namespace lastbit {
 namespace {
@@ -36,15 +35,6 @@ uint64_t ShiftRounded(uint64_t significand, int shift, Rounding mode) {
 }  // namespace
 
 double Format::Max() const { return Decode(MaxCode(), *this); }
-
-const Format& FormatNamed(std::string_view name) {
-  std::vector<std::string> known;
-  for (const Format& format : kFormats) {
-    if (format.name == name) return format;
-    known.emplace_back(format.name);
-  }
-  throw InputError(UnknownName("number format", name, known));
-}
 
 uint32_t Round(double x, const Format& to, Rounding mode, Overflow overflow) {
   const bool exponent_only = to.specials == Specials::kExponentOnly;

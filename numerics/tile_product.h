@@ -5,11 +5,9 @@
 
 #include "numerics/format.h"
 #include "numerics/matrix_unit.h"
+#include "numerics/tile_rows.h"
 
 namespace lastbit {
-
-// Rows lie side by side in vector lanes, so arrays over a tile are laid out [index][kTileRows].
-inline constexpr int kTileRows = 16;
 
 // sums[column][row] = Dot(left[k][row], right[column * column_stride + k * depth_stride], sums)
 // over k < depth. One of the two strides is 1.

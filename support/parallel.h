@@ -7,11 +7,16 @@
 
 namespace lastbit {
 
+class Gpu;
+
 // How long work is run and watched.
 struct Execution {
   int threads = 1;
   // Told the share of the work that is done, from one thread at a time. May throw, to cancel.
   std::function<void(double)> progress = {};
+  const Gpu* gpu = nullptr;  // If given, it judges what the CUDA judge can.
+
+  Execution Unwatched() const { return {threads, {}, gpu}; }
 };
 
 // The processors that this process may use.

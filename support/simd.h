@@ -5,6 +5,7 @@
 #include <new>
 #include <vector>
 
+#include "support/larger.h"
 #include "support/names.h"
 
 namespace lastbit {
@@ -41,17 +42,6 @@ void Vectorized(const Body& body) {
   if (ActiveSimdTarget() == SimdTarget::kAvx2) return OnAvx2(body);
 #endif
   body();
-}
-
-// std::max and std::min return references, which keeps a loop from vectorising. These give
-// `b` if either is NaN.
-template <typename T>
-T Larger(T a, T b) {
-  return a > b ? a : b;
-}
-template <typename T>
-T Smaller(T a, T b) {
-  return a < b ? a : b;
 }
 
 // Starts arrays on a cache line: a vector load that straddles two costs double.

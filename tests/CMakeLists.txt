@@ -24,6 +24,7 @@ foreach(layer numerics emulator verify)
 endforeach()
 target_link_libraries(verify_test PRIVATE lastbit::eigen)
 
+add_subdirectory(cuda_judge)
 add_subdirectory(faults)
 add_subdirectory(fuzz)
 add_subdirectory(kernels)

@@ -75,10 +75,20 @@ std::vector<bool> SeenPositions(const AttentionProblem& problem, const Request& 
 std::vector<RowTile> RowTiles(const AttentionProblem& problem) {
   const int group = problem.heads / problem.kv_heads;
   std::vector<RowTile> tiles;
+  tiles.reserve(problem.Rows() / kTileRows + problem.requests.size() * problem.kv_heads);
   for (int64_t index = 0; index < std::ssize(problem.requests); ++index) {
     const Request& request = problem.requests[index];
     const int64_t rows = request.tokens * group;
+    const int64_t of_head = (rows + kTileRows - 1) / kTileRows;
     for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      if (kv_head > 0 && problem.visibility.mask.heads == 1) {  // They see what the last head's do.
+        for (int64_t i = 0; i < of_head; ++i) {
+          RowTile& tile = tiles.emplace_back(tiles.end()[-of_head]);
+          ++tile.kv_head;
+          for (int lane = 0; lane < tile.size; ++lane) tile.rows[lane] += group;
+        }
+        continue;
+      }
       for (int64_t first = 0; first < rows; first += kTileRows) {
         RowTile tile{.request = index,
                      .kv_head = kv_head,

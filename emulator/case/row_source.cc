@@ -57,6 +57,8 @@ RowAddresses::RowAddresses(const Tensor& tensor, int64_t byte_offset) {
   outer_bytes = dense.strides[0] * ElementSize(dense.dtype);
   inner_bytes = dense.strides[1] * ElementSize(dense.dtype);
   owner = dense.owner;
+  extent = dense.Extent();
+  gpu = dense.gpu;
   if (dense.Rank() == 3) return;
   heads = std::max<int64_t>(dense.shape[2], 1);
   head_bytes = dense.strides[2] * ElementSize(dense.dtype);

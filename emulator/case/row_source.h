@@ -29,6 +29,8 @@ struct RowAddresses {
   int64_t inner_bytes = 0;
   int64_t head_bytes = 0;
   std::shared_ptr<const void> owner;
+  std::span<const std::byte> extent;  // Of the tensor, for copying it.
+  const Gpu* gpu = nullptr;           // As the tensor's.
 
   // The rows of a second tensor may follow.
   int64_t own_rows = INT64_MAX;

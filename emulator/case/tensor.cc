@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "numerics/convert.h"
+#include "support/gpu.h"
 
 namespace lastbit {
 namespace {
@@ -73,6 +74,17 @@ bool Tensor::IsContiguous() const {
   return true;
 }
 
+std::span<const std::byte> Tensor::Extent() const {
+  if (Size() == 0) return {data, 0};
+  int64_t lowest = 0;
+  int64_t highest = 0;
+  for (int axis = 0; axis < Rank(); ++axis) {
+    (strides[axis] < 0 ? lowest : highest) += (shape[axis] - 1) * strides[axis];
+  }
+  const int64_t size = ElementSize(dtype);
+  return {data + lowest * size, static_cast<size_t>((highest - lowest + 1) * size)};
+}
+
 Shape ContiguousStrides(const Shape& shape) {
   Shape strides(shape.size(), 1);
   for (size_t axis = shape.size(); axis > 1; --axis) {
@@ -113,6 +125,13 @@ Tensor TensorOfValues(const Format& format, Shape shape, std::span<const float> 
 }
 
 Tensor Contiguous(const Tensor& tensor) {
+  if (tensor.gpu != nullptr) {
+    const std::span<const std::byte> extent = tensor.Extent();
+    const auto copy = std::make_shared<std::vector<std::byte>>(extent.size());
+    tensor.gpu->Fetch(extent.data(), *copy);
+    return Contiguous({tensor.dtype, tensor.shape, tensor.strides,
+                       copy->data() + (tensor.data - extent.data()), copy});
+  }
   if (tensor.IsContiguous()) return tensor;
   std::vector<std::byte> bytes(tensor.Size() * ElementSize(tensor.dtype));
   Gather(tensor, 0, tensor.data, bytes.data());
@@ -129,7 +148,7 @@ Tensor Reshaped(const Tensor& tensor, const Shape& shape) {
     if (shape[axis] == 1) continue;
     while (from < tensor.Rank() && tensor.shape[from] == 1) ++from;
     if (from == tensor.Rank() || tensor.shape[from] != shape[axis]) {
-      view = Contiguous(tensor);
+      view = tensor.IsContiguous() ? tensor : Contiguous(tensor);
       view.shape = shape;
       view.strides = ContiguousStrides(shape);
       break;

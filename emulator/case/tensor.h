@@ -13,6 +13,8 @@
 
 namespace lastbit {
 
+class Gpu;
+
 // Spelt as in safetensors. One element of kF4 is a byte: a pair of e2m1 codes.
 // clang-format off
 enum class DType {
@@ -39,10 +41,14 @@ struct Tensor {
   Shape strides;  // In elements.
   const std::byte* data = nullptr;
   std::shared_ptr<const void> owner;
+  // If given, `data` is in its memory, which only the CUDA judge and Contiguous read.
+  const Gpu* gpu = nullptr;
 
   int Rank() const { return static_cast<int>(shape.size()); }
   int64_t Size() const;
   bool IsContiguous() const;
+  // From its lowest byte to its highest.
+  std::span<const std::byte> Extent() const;
 };
 
 Shape ContiguousStrides(const Shape& shape);
@@ -54,7 +60,8 @@ Tensor TensorOfIntegers(Shape shape, std::span<const int64_t> values);  // I32 i
 // Rounds to nearest even. `format` is at least a byte wide.
 Tensor TensorOfValues(const Format& format, Shape shape, std::span<const float> values);
 
-// These copy only if the strides leave no other way.
+// These copy only if the strides leave no other way, and then into host memory. Contiguous also
+// fetches a tensor that is on a GPU.
 Tensor Contiguous(const Tensor& tensor);
 Tensor Reshaped(const Tensor& tensor, const Shape& shape);
 Tensor Transposed(Tensor tensor, int axis, int other_axis);

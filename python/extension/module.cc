@@ -11,10 +11,12 @@
 #include "verify/api/coverage.h"
 #include "verify/api/emulation.h"
 #include "verify/api/identification.h"
+#include "verify/api/in_place.h"
 #include "verify/api/inputs.h"
 #include "verify/api/kernel_session.h"
 #include "verify/api/pages_in_use.h"
 #include "verify/engine/field_check.h"
+#include "verify/ops/attention/cuda/driver.h"
 #include "verify/ops/metadata/batch_json.h"
 #include "verify/ops/registry.h"
 #include "verify/profile/built_in.h"
@@ -49,7 +51,16 @@ py::tuple Decoded(const std::vector<std::string>& texts) {
   return decoded;
 }
 
-Execution On(Threads threads) { return {threads.value_or(AvailableThreads())}; }
+// A device's number, and a stream on it.
+using Stream = std::optional<std::pair<int, uintptr_t>>;
+
+Execution On(Threads threads, const Gpu* gpu = nullptr) {
+  return {threads.value_or(AvailableThreads()), {}, gpu};
+}
+
+std::unique_ptr<Gpu> GpuOf(const Stream& stream) {
+  return stream ? OpenGpu({stream->first, stream->second}) : nullptr;
+}
 
 Tensor Borrowed(const std::string& dtype, Shape shape, Shape strides, uintptr_t address,
                 const py::object& owner) {
@@ -93,7 +104,7 @@ py::dict FieldsOf(const CaseResult& result, std::span<const RunFinding> findings
                   "tier"_a = Name(result.tier), "profile"_a = Decoded(result.profile),
                   "worst_ratio"_a = result.worst_ratio, "blind_share"_a = result.blind_share,
                   "differing"_a = result.differing, "compared"_a = result.compared,
-                  "dequantization"_a = result.dequantization,
+                  "dequantization"_a = result.dequantization, "judge"_a = Name(result.judge),
                   "diagnosis"_a = Decoded(result.diagnosis), "message"_a = Decoded(result.summary),
                   "report"_a = Decoded(CaseText(result) + FindingsText(findings)),
                   "html"_a = Decoded(HtmlFragment(result, findings)), "findings"_a = found,
@@ -182,26 +193,42 @@ void BindCases(py::module_& module) {
   });
 }
 
-py::dict Verify(const Case& source, const Chosen& chosen, const std::string& tier,
-                Threads threads) {
-  FileTraits traits;
-  std::optional<ErrorStudy> study;
-  const CaseResult judged = Interruptibly([&] {
-    const Profile profile = ProfileFor(source, chosen);
-    CaseResult result = VerifyCase(source, profile, Parse<Tier>("tier", tier), On(threads));
-    if (const auto in_force = traits.Explain(source, profile, On(threads), result)) {
-      DiagnoseCase(source, *in_force, On(threads), result);
-    }
-    if (result.verdict != Verdict::kError)
-      study = OpNamed(source.OpName()).Study(source, result, profile);
-    return result;
-  });
-  py::dict fields = FieldsOf(judged, traits.Findings());
+py::dict WithStudy(py::dict fields, const std::optional<ErrorStudy>& study) {
   if (study) {
     fields["error"] = FieldsOf(study->measured, study->rows);
     fields["predicted_error"] = FieldsOf(study->predicted, study->rows);
   }
   return fields;
+}
+
+py::dict Verify(const Case& source, const Chosen& chosen, const std::string& tier, Threads threads,
+                const Stream& stream) {
+  FileTraits traits;
+  std::optional<ErrorStudy> study;
+  const CaseResult judged = Interruptibly([&] {
+    const std::unique_ptr<Gpu> gpu = GpuOf(stream);
+    const Execution execution = On(threads, gpu.get());
+    const Profile profile = ProfileFor(source, chosen);
+    CaseResult result = VerifyCase(source, profile, Parse<Tier>("tier", tier), execution);
+    if (const auto in_force = traits.Explain(source, profile, execution, result)) {
+      DiagnoseCase(source, *in_force, execution, result);
+    }
+    if (result.verdict != Verdict::kError)
+      study = OpNamed(source.OpName()).Study(source, result, profile);
+    return result;
+  });
+  return WithStudy(FieldsOf(judged, traits.Findings()), study);
+}
+
+// Empty unless the case passes.
+py::dict VerifyInPlace(const Case& source, const std::vector<std::string>& on_gpu,
+                       const Chosen& chosen, const std::string& tier, Threads threads,
+                       const Stream& stream) {
+  const std::optional<Passed> passed = Interruptibly([&] {
+    return PassInPlace(source, on_gpu, ProfileFor(source, chosen), Parse<Tier>("tier", tier),
+                       On(threads, GpuOf(stream).get()));
+  });
+  return passed ? WithStudy(FieldsOf(passed->result, {}), passed->study) : py::dict();
 }
 
 py::tuple Emulate(const Case& source, const Chosen& chosen, const std::string& fault,
@@ -388,6 +415,10 @@ PYBIND11_MODULE(_core, module) {
   BindNumbers(module);
   BindSessions(module);
   module.def("verify", &Verify);
+  module.def("pass_in_place", &VerifyInPlace);
+  module.def("load_judge", [](int device, const std::string& nvrtc_folders) {
+    Interruptibly([&] { OpenGpu({device, 0, nvrtc_folders}); });
+  });
   module.def("emulate", &Emulate);
   module.def("expect", &ExpectOf);
   module.def("calibrate_cases", &CalibrateFromCases);

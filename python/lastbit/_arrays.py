@@ -113,6 +113,20 @@ def to_engine(array: Array) -> Any:
     return core.Tensor(_OF_NUMPY[array.dtype], array.shape, strides, array.ctypes.data, array)
 
 
+def lent(name: str, tensor: Any) -> Any:
+    """A PyTorch tensor where it lies, on any device. It must not outlast the user's call."""
+    dtype = _torch_type(name, tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = _codes(tensor)
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(shape, strides, strict=True)
+    )
+    if 0 not in shape and last * tensor.element_size() >= tensor.untyped_storage().nbytes():
+        raise ValueError(f"'{name}' reaches beyond its storage, which has been resized or freed")
+    return core.Tensor(dtype, shape, strides, tensor.data_ptr(), tensor)
+
+
 def outline(name: str, value: TensorLike) -> Any:
     """The type, shape and strides of a tensor on any device. The engine must not read its data."""
     if is_torch(value):

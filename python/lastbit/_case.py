@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lastbit import _keywords, _pages
 from lastbit._arrays import (
@@ -121,8 +121,24 @@ def load_case(path: FilePath) -> Case:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
+class Call(NamedTuple):
+    """A case whose tensors are still as the user gave them, on any device."""
+
+    name: str
+    tensors: dict[str, TensorLike]
+    metadata: dict[str, str]
+
+    def on_host(self, profile: Any) -> Case:
+        """`profile` is the engine's, if one was chosen."""
+        return assemble(self.name, *_pages.on_host(self.tensors, self.metadata, profile))
+
+
 def changed(base: Case | None, fields: Mapping[str, object], profile: Any = None) -> Case:
-    """`fields` may also hold `op` and `name`. `profile` is the engine's, if one was chosen."""
+    return call_of(base, fields).on_host(profile)
+
+
+def call_of(base: Case | None, fields: Mapping[str, object]) -> Call:
+    """`fields` may also hold `op` and `name`."""
     fields = _keywords.with_outputs_apart(fields)
     tensors: dict[str, TensorLike] = dict(base._tensors) if base else {}
     metadata = dict(base.metadata) if base else {}
@@ -131,10 +147,15 @@ def changed(base: Case | None, fields: Mapping[str, object], profile: Any = None
     metadata["op"] = _keywords.word("op", op)
     name = _keywords.word("name", fields.pop("name", None) or (base.name if base else "case"))
     _keywords.apply(fields, tensors, metadata)
-    return assemble(name, *_pages.on_host(tensors, metadata, profile))
+    return Call(name, tensors, metadata)
 
 
 def as_case(case: CaseLike | None, fields: Mapping[str, object], profile: Any) -> Case:
+    call = as_call(case, fields)
+    return call if isinstance(call, Case) else call.on_host(profile)
+
+
+def as_call(case: CaseLike | None, fields: Mapping[str, object]) -> Case | Call:
     """What the functions' first argument and their keywords say together."""
     if case is None and not fields:
         raise TypeError("give a Case, the path of a case file, or a case's fields as keywords")
@@ -145,4 +166,4 @@ def as_case(case: CaseLike | None, fields: Mapping[str, object], profile: Any) -
             f"the first argument must be a Case or a path, not a {type(case).__name__}: "
             "give tensors by name, as in out=..., q=..."
         )
-    return case if case is not None and not fields else changed(case, fields, profile)
+    return case if case is not None and not fields else call_of(case, fields)

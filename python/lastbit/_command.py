@@ -1,5 +1,6 @@
 """Finds and starts the command, which has one implementation, in C++."""
 
+import functools
 import os
 import signal
 import sys
@@ -17,9 +18,17 @@ def executable() -> str:
     return os.environ.get("LASTBIT", str(checkout / "build" / "lastbit"))
 
 
+@functools.cache
+def nvrtc_folders() -> str:
+    """Where NVIDIA's wheels, which PyTorch's depend on, and conda have put NVRTC."""
+    found = [path for entry in sys.path for path in Path(entry).glob("nvidia/*/lib/libnvrtc.so.*")]
+    found += Path(sys.prefix).glob("lib/libnvrtc.so.*")
+    return ":".join(dict.fromkeys(str(path.parent.absolute()) for path in found))
+
+
 def environment() -> dict[str, str]:
-    """Python kernels run in the environment that lastbit is installed in."""
-    return {"LASTBIT_PYTHON": sys.executable, **os.environ}
+    """Python kernels run in the environment that lastbit is installed in, which may have NVRTC."""
+    return {"LASTBIT_PYTHON": sys.executable, "LASTBIT_NVRTC": nvrtc_folders(), **os.environ}
 
 
 def main() -> NoReturn:

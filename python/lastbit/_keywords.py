@@ -26,7 +26,7 @@ _FORMAT_SPELLINGS = {
     "fp8_ds_mla": "fp8_ds_mla",
     "fp8_ds_v4": "fp8_ds_v4",
 }
-_OWN_KEYWORDS = ("op", "name", "tier", "threads")
+_OWN_KEYWORDS = ("op", "name", "tier", "threads", "judge")
 
 
 class Names(NamedTuple):

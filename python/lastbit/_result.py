@@ -49,6 +49,8 @@ class Result:
     verdict: Literal["pass", "fail", "skipped", "inconclusive"]
     tier: Tier
     profile: str
+    judge: Literal["cpu", "cuda"] = field(default="cpu", repr=False)
+    """The one that ran."""
     worst_ratio: float
     """The largest error over its allowance."""
     diagnosis: tuple[str, ...]

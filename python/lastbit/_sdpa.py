@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from lastbit._case import Case
+from lastbit._case import Call, Case
+from lastbit._gpu import Judge, checked
 from lastbit._profile import ProfileLike, engine_profile
 from lastbit._result import Result, Tier
 from lastbit._sdpa_case import Unsupported, sdpa_case
-from lastbit._verify import verify
+from lastbit._verify import judged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,9 @@ def _caller() -> str:
 
 
 class _Judge:
-    def __init__(self, judge: Callable[[Case], Result], save: Path | None) -> None:
+    def __init__(
+        self, judge: Callable[[Call], tuple[Result, Case | None]], save: Path | None
+    ) -> None:
         self.check = SdpaCheck()
         self._judge = judge
         self._save = save
@@ -75,18 +78,18 @@ class _Judge:
     def _judged(self, out: Any, args: Any, kwargs: Any) -> SdpaCall:
         caller, name = _caller(), f"sdpa-{len(self.check.calls)}"
         try:
-            shapes, case = sdpa_case(name, out, *args, **kwargs)
+            shapes, call = sdpa_case(name, out, *args, **kwargs)
         except Unsupported as reason:
             return SdpaCall(caller=caller, shapes="", verdict="skipped", message=str(reason))
         try:
-            result = self._judge(case)
+            result, case = self._judge(call)
         except ValueError as error:
             message = str(error).partition("\n")[0]
             return SdpaCall(caller=caller, shapes=shapes, verdict="error", message=message)
-        if not result and self._save is not None:
+        if not result and case is not None and self._save is not None:
             self._save.mkdir(parents=True, exist_ok=True)
             case.save(self._save / f"{name}.safetensors")
-        kept = sum(call.case is not None for call in self.check.calls)
+        kept = sum(earlier.case is not None for earlier in self.check.calls)
         return SdpaCall(
             caller=caller,
             shapes=shapes,
@@ -171,6 +174,7 @@ def check_sdpa(
     profile: ProfileLike | None = None,
     tier: Tier = "tight",
     threads: int | None = None,
+    judge: Judge | None = None,
     save: str | os.PathLike[str] | None = None,
     raises: bool = True,
 ) -> Iterator[SdpaCheck]:
@@ -181,16 +185,17 @@ def check_sdpa(
     to the folder `save`.
     """
     __tracebackhide__ = True
-    engine_profile(profile)  # A wrong name is refused now, and not once for each call.
-    judge = _Judge(
-        lambda case: verify(case, profile=profile, tier=tier, threads=threads),
+    chosen = engine_profile(profile)  # A wrong name is refused now, and not once for each call.
+    checked(judge)
+    watcher = _Judge(
+        lambda call: judged(call, chosen, tier, threads, judge),
         None if save is None else Path(save),
     )
-    with _watching(judge.add):
-        yield judge.check
-    if judge.check or not raises:
-        print(judge.check)
+    with _watching(watcher.add):
+        yield watcher.check
+    if watcher.check or not raises:
+        print(watcher.check)
         return
-    results = (call.result for call in judge.check.calls if call.result is not None)
+    results = (call.result for call in watcher.check.calls if call.result is not None)
     first = next((result.report for result in results if not result), "")
-    raise AssertionError(f"{judge.check}\n\n{first}".rstrip())
+    raise AssertionError(f"{watcher.check}\n\n{first}".rstrip())

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lastbit._case import Case
+from lastbit._case import Call, call_of
 
 
 class Unsupported(Exception):
@@ -11,10 +11,11 @@ class Unsupported(Exception):
 
 
 def _by_token(tensor: Any, batch: tuple[int, ...], heads: int) -> Any:
-    """A copy of [..., some heads, tokens, width] as [all tokens, heads, width]."""
-    tensor = tensor.detach().cpu()
+    """[..., some heads, tokens, width] as [all tokens, heads, width]: a view, if strides allow."""
+    tensor = tensor.detach()
     tensor = tensor[None] if tensor.ndim == 2 else tensor
-    tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+    if heads > tensor.shape[-3] or not tensor.is_cuda:  # A case would go on sharing host memory.
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
     return tensor.expand(*batch, *tensor.shape[-3:]).transpose(-3, -2).flatten(0, -3)
 
 
@@ -44,7 +45,7 @@ def sdpa_case(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,  # The shapes say the same.
-) -> tuple[str, Case]:
+) -> tuple[str, Call]:
     """Returns a short description too. The arguments after `out` are PyTorch's."""
     import torch
 
@@ -72,7 +73,7 @@ def sdpa_case(
         fields |= {"causal": True, "causal_align": "top-left"}
     rules = "".join(f", {rule}" for rule in ("causal", "mask", "bias") if rule in fields)
     dtype = str(query.dtype).removeprefix("torch.")
-    case = Case(
+    fields |= dict(
         op="attention",
         name=name,
         q=_by_token(query, batch, heads),
@@ -84,6 +85,5 @@ def sdpa_case(
         sm_scale=1 / math.sqrt(query.shape[-1]) if scale is None else scale,
         device=query.device,
         source=f"PyTorch {torch.__version__}",
-        **fields,
     )
-    return f"{dtype} {list(query.shape)}, {keys} keys{rules}", case
+    return f"{dtype} {list(query.shape)}, {keys} keys{rules}", call_of(None, fields)

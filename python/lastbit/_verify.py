@@ -3,17 +3,30 @@
 import os
 from typing import Any
 
+from lastbit import _gpu
 from lastbit._arrays import TensorLike
-from lastbit._case import Case, CaseLike, as_case, changed, engine_case
+from lastbit._case import Call, Case, CaseLike, as_call, call_of, engine_case
 from lastbit._extension import core
+from lastbit._gpu import Judge
 from lastbit._keywords import ATTENTION_OPS, thread_count, word
 from lastbit._profile import ProfileLike, engine_profile
 from lastbit._result import Result, Tier, VerificationError, result_of
 
 
-def _judge(case: Case, profile: Any, tier: Tier, threads: int | None) -> Result:
-    fields = core.verify(engine_case(case), profile, word("tier", tier), thread_count(threads))
-    return result_of(fields)
+def judged(
+    call: Case | Call, profile: Any, tier: Tier, threads: int | None, judge: Judge | None
+) -> tuple[Result, Case | None]:
+    """Also returns the case in host memory, unless it passed where it lay."""
+    settings = profile, word("tier", tier), thread_count(threads)
+    tensors = call.tensors if isinstance(call, Call) else {}
+    stream = _gpu.stream_for(_gpu.checked(judge), tensors, call.metadata, tier)
+    if stream is not None and _gpu.can_stay(tensors, call.metadata):
+        source, there = _gpu.case_in_place(call.name, tensors, call.metadata, stream)
+        if fields := core.pass_in_place(source, there, *settings, stream):
+            return result_of(fields), None
+    # Saying why a case does not pass takes a copy on the host.
+    case = call.on_host(profile) if isinstance(call, Call) else call
+    return result_of(core.verify(engine_case(case), *settings, stream)), case
 
 
 def verify(
@@ -22,6 +35,7 @@ def verify(
     profile: ProfileLike | None = None,
     tier: Tier = "tight",
     threads: int | None = None,
+    judge: Judge | None = None,
     **fields: TensorLike,
 ) -> Result:
     """Judges the outputs of any op, and diagnoses a failure.
@@ -29,13 +43,15 @@ def verify(
     The call is a Case, a case file, or `fields`; with both, the fields replace the case's. As in
     `assert_attention`, the first argument may instead be `out`. Raises ValueError if the call
     cannot be judged.
+
+    Unless `judge` says otherwise, attention is judged where its cache is: on a GPU or the CPU.
     """
     if (hasattr(case, "shape") or isinstance(case, tuple)) and "out" not in fields:
         case, fields = None, {"out": case, **fields}
     chosen = engine_profile(profile)
-    source = as_case(case, fields, chosen)
+    source = as_call(case, fields)
     try:
-        return _judge(source, chosen, tier, threads)
+        return judged(source, chosen, tier, threads, judge)[0]
     except ValueError as error:
         if not isinstance(case, str | os.PathLike):
             raise
@@ -55,6 +71,7 @@ def assert_attention(
     profile: ProfileLike | None = None,
     tier: Tier = "tight",
     threads: int | None = None,
+    judge: Judge | None = None,
     **fields: TensorLike,
 ) -> Result:
     """Raises AssertionError with the whole report unless an attention kernel's output passes.
@@ -71,9 +88,9 @@ def assert_attention(
     if fields.get("op") not in (None, *ATTENTION_OPS):
         raise ValueError(f"the op {fields['op']!r} is not attention: use lastbit.verify")
     chosen = engine_profile(profile)
-    case = changed(None, {"name": "attention", **named, **fields}, chosen)
-    result = _judge(case, chosen, tier, threads)
-    if result:
+    call = call_of(None, {"name": "attention", **named, **fields})
+    result, case = judged(call, chosen, tier, threads, judge)
+    if result or case is None:
         return result
     error = VerificationError(result.report)
     error.result, error.case, error._profile = result, case, profile

@@ -4,7 +4,7 @@
 #include "emulator/case/case_file.h"
 #include "tests/helpers/data.h"
 #include "tests/helpers/small_cases.h"
-#include "verify/ops/attention/fp8_results.h"
+#include "verify/ops/attention/budget/formulas/element_tests.h"
 #include "verify/ops/registry.h"
 #include "verify/profile/profile.h"
 #include "verify/report/text_report.h"
@@ -133,7 +133,7 @@ TEST(Fp8Output, ACodeStandsForTheNumbersThatRoundToIt) {
       for (const double result : {size, -size}) {
         for (const double other : {result, result * 1.04, result * 0.96, -result}) {
           const double nearest =
-              NearestSource(fp8, PromisedRounding::kNearest, stored(other), result);
+              NearestSource({true, fp8.format, fp8.scale}, false, stored(other), result);
           EXPECT_EQ(nearest == result, stored(other) == stored(result)) << result << " " << other;
           EXPECT_LE(std::fabs(nearest - result), std::fabs(other - result));
         }

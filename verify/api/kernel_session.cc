@@ -54,7 +54,7 @@ KernelSession::KernelSession(VerifyOptions options, Saving saving, KnownFailures
   if (kernel == nullptr) kernel = OpenKernel(live.kernel, flags);
   traits_ = std::make_unique<LiveTraits>(std::move(kernel), options_.tier, files.empty());
   kernel_ = &traits_->Callee();
-  isolator_ = std::make_unique<Isolator>(*kernel_, Execution{options_.threads});
+  isolator_ = std::make_unique<Isolator>(*kernel_, Execution{options_.threads, {}, options_.gpu});
   for (const Abilities& variant : kernel_->Variants()) {
     const Profile& profile = profiles_.emplace_back(ProfileOfVariant(variant, flags));
     if (options_.tier == Tier::kExact && !profile.indexer) RequireRecipe(profile);
@@ -130,6 +130,7 @@ std::vector<RunFinding> KernelSession::Findings() const {
 // Makers may share what they have made, so only one runs at a time.
 void KernelSession::StartMaking(size_t index) {
   if (index == making_ || index == trials_.size() || !trials_[index].trial.make) return;
+  if (trials_[index].trial.needs_cuda_judge && options_.gpu == nullptr) return;  // It is skipped.
   const bool ahead = options_.threads > 1;
   if (ahead && made_.valid()) made_.wait();
   made_ = std::async(ahead ? std::launch::async : std::launch::deferred, trials_[index].trial.make);
@@ -154,7 +155,8 @@ Trial KernelSession::Take(size_t index) {
 
 // Saves the smallest case that still fails, and returns its files.
 std::vector<std::string> KernelSession::ShrinkAndSave(TrialRun& run, const Profile& profile) {
-  const std::optional<TrialRun> shrunk = Shrink(*kernel_, run, profile, {options_.threads});
+  const std::optional<TrialRun> shrunk =
+      Shrink(*kernel_, run, profile, {options_.threads, {}, options_.gpu});
   if (!shrunk || !isolator_->Recurs(*shrunk, profile)) {
     return SaveTrial(run, options_.live.failures);
   }

@@ -10,6 +10,8 @@
 
 namespace lastbit {
 
+class Gpu;
+
 // The flags of `verify --kernel`.
 struct LiveOptions {
   std::string kernel;
@@ -34,6 +36,7 @@ struct VerifyOptions {
   std::string markdown;
   std::string html;
   int threads = 1;
+  const Gpu* gpu = nullptr;  // For the CUDA judge.
   LiveOptions live;
 };
 

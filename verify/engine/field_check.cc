@@ -54,7 +54,7 @@ StatedValue StatedIn(const Tensor& tensor) {
   constexpr int64_t kMostCompared = 4096;
   if (tensor.Size() > kMostCompared) return {{}, "tensor"};
   if (tensor.dtype == DType::kBool && tensor.Size() == 1) {
-    return {{std::to_integer<int>(*tensor.data) != 0 ? 1.0 : 0.0}, ""};
+    return {{std::to_integer<int>(*Contiguous(tensor).data) != 0 ? 1.0 : 0.0}, ""};
   }
   if (tensor.dtype == DType::kI32 || tensor.dtype == DType::kI64) {
     const std::vector<int64_t> values = ReadIntegers(tensor, "");

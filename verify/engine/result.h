@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "numerics/format.h"
+#include "verify/engine/judge_kind.h"
+#include "verify/engine/ratio.h"
 #include "verify/engine/tier.h"
 
 namespace lastbit {
@@ -74,6 +76,7 @@ struct CaseResult {
   int64_t differing = 0;   // Words, for the exact tier.
   int64_t compared = 0;
   std::string dequantization;  // The form that the reference used, if the cache has scales.
+  JudgeKind judge = JudgeKind::kCpu;
 
   // The worst ratio of each row, laid out [token][row_width]. A row fails if it is above 1.
   std::vector<float> row_ratios;
@@ -110,12 +113,6 @@ Verdict RunVerdict(std::span<const CaseResult> results);
 
 // 1, 2 or 0 for those three.
 int ExitStatus(Verdict run_verdict);
-
-// error / allowance. It is 0 for no error, and infinite for one that is not finite.
-inline double Ratio(double error, double allowance) {
-  if (!std::isfinite(error)) return INFINITY;
-  return error == 0 ? 0 : std::fabs(error) / allowance;
-}
 
 // "0.318359  (bf16 0x3ea3)"
 std::string WordText(double value, const Format& format);

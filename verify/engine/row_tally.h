@@ -39,10 +39,4 @@ struct RowTally {
   }
 };
 
-// For CaseResult::row_ratios. A ratio just above 1 stays above.
-inline float RowRatio(double ratio) {
-  const auto stored = static_cast<float>(ratio);
-  return ratio > 1 ? std::max(stored, std::nextafter(1.0F, 2.0F)) : stored;
-}
-
 }  // namespace lastbit

@@ -31,6 +31,7 @@ struct Trial {
   std::string excuse = {};
   // Those of a later release run after all earlier ones, which thus keep their shards.
   int edition = 1;
+  bool needs_cuda_judge = false;  // The CPU would take minutes.
 };
 
 }  // namespace lastbit

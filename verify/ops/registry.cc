@@ -54,12 +54,12 @@ void WeighEvidence(const Case& source, const Profile& profile, CaseResult& resul
 }
 
 // The documented layout decides the verdict, but the user should know if the other would pass.
-void NoteOtherLseLayout(const Case& source, const Profile& profile, Tier tier, int threads,
-                        CaseResult& result) {
+void NoteOtherLseLayout(const Case& source, const Profile& profile, Tier tier,
+                        const Execution& execution, CaseResult& result) {
   if (result.verdict != Verdict::kFail) return;
   const std::optional<Case> other = WithOtherLseLayout(source);
   try {
-    if (!other || OpNamed(source.OpName()).Verify(*other, profile, tier, {threads}).verdict ==
+    if (!other || OpNamed(source.OpName()).Verify(*other, profile, tier, execution).verdict ==
                       Verdict::kFail) {
       return;
     }
@@ -113,7 +113,7 @@ CaseResult VerifyCase(const Case& source, const Profile& profile, Tier tier,
   try {
     unread = CheckFields(source);
     result = OpNamed(source.OpName()).Verify(source, profile, tier, execution);
-    NoteOtherLseLayout(source, profile, tier, execution.threads, result);
+    NoteOtherLseLayout(source, profile, tier, execution.Unwatched(), result);
     if (tier == Tier::kExact) WeighEvidence(source, profile, result);
     RequireUnchanged(source);
   } catch (const InputError& error) {

@@ -55,6 +55,7 @@ Json CaseJson(const CaseResult& result) {
   entry["profile"] = result.profile;
   entry["budget_edition"] = result.budget_edition;
   entry["outputs"] = result.outputs;
+  entry["judge"] = Name(result.judge);
   if (!result.path.empty()) entry["path"] = result.path;
   if (!result.dequantization.empty()) entry["dequantization"] = result.dequantization;
   if (!result.known_failure.empty()) entry["known_failure"] = result.known_failure;

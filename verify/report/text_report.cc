@@ -37,7 +37,9 @@ std::string CaseText(const CaseResult& result) {
   std::transform(verdict.begin(), verdict.end(), verdict.begin(),
                  [](unsigned char letter) { return std::toupper(letter); });
   const bool judged = result.verdict != Verdict::kError && result.verdict != Verdict::kSkipped;
-  const std::string standard = judged ? Text(" [{}, {}]", Name(result.tier), result.profile) : "";
+  const std::string_view judge = result.judge == JudgeKind::kCuda ? ", CUDA judge" : "";
+  const std::string standard =
+      judged ? Text(" [{}, {}{}]", Name(result.tier), result.profile, judge) : "";
   std::string text =
       Indented(Text("{} {}{}: {}", verdict, OneLine(result.name), standard, result.summary), 4);
   text += '\n';

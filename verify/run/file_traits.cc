@@ -8,11 +8,11 @@ namespace {
 
 class FileSearch final : public TraitSearch {
  public:
-  FileSearch(const Case& source, const Profile& profile, Tier tier, int threads)
-      : source_(source), profile_(profile), tier_(tier), threads_(threads) {}
+  FileSearch(const Case& source, const Profile& profile, Tier tier, const Execution& execution)
+      : source_(source), profile_(profile), tier_(tier), execution_(execution.Unwatched()) {}
 
   JudgedCall Rejudge(std::span<const KernelTrait> traits) override {
-    return {VerifyCase(source_, WithTraits(profile_, traits), tier_, {threads_}), source_};
+    return {VerifyCase(source_, WithTraits(profile_, traits), tier_, execution_), source_};
   }
 
   const std::string& Contradiction() const { return contradiction_; }
@@ -33,7 +33,7 @@ class FileSearch final : public TraitSearch {
   const Case& source_;
   const Profile& profile_;
   Tier tier_;
-  int threads_;
+  Execution execution_;
   std::string contradiction_;
 };
 
@@ -45,7 +45,7 @@ std::optional<Profile> FileTraits::Explain(const Case& source, const Profile& pr
   const std::string origin = one_kernel_ ? "" : source.String("source").value_or("");
   Declarations& declared =
       subjects_.try_emplace({origin, profile.name}, Subject{profile, {}}).first->second.declared;
-  FileSearch search(source, profile, result.tier, execution.threads);
+  FileSearch search(source, profile, result.tier, execution);
   const TraitExplanation found =
       search.Explain({result, source}, profile.contract, declared.Traits());
   const bool is_new = declared.Add(found.traits, result.name);

@@ -20,14 +20,18 @@ JudgedCall CulpritOf(const TrialRun& run) {
 class LiveTraits::Search final : public TraitSearch {
  public:
   Search(LiveTraits& owner, const Trial& trial, const TrialRun& run, const Profile& profile,
-         int threads)
-      : owner_(owner), trial_(trial), run_(run), profile_(profile), threads_(threads) {}
+         const Execution& execution)
+      : owner_(owner),
+        trial_(trial),
+        run_(run),
+        profile_(profile),
+        execution_(execution.Unwatched()) {}
 
   bool Measured() const { return measured_; }
 
  private:
   JudgedCall Rejudge(std::span<const KernelTrait> traits) override {
-    return CulpritOf(owner_.Rejudge(run_, trial_, owner_.Assume(profile_, traits), threads_));
+    return CulpritOf(owner_.Rejudge(run_, trial_, owner_.Assume(profile_, traits), execution_));
   }
 
   bool Accepts(const KernelTrait& trait, const Case& call, const Contract& contract) override {
@@ -38,7 +42,7 @@ class LiveTraits::Search final : public TraitSearch {
     Profile profile = profile_;
     profile.contract = contract;
     for (const Case& control : owner_.Completed({&inputs, 1})) {
-      const CaseResult result = VerifyCase(control, profile, owner_.tier_, {threads_});
+      const CaseResult result = VerifyCase(control, profile, owner_.tier_, execution_);
       if (result.verdict != Verdict::kFail) break;
       const std::vector<KernelTrait> again =
           OpNamed(call.OpName()).Traits()->Conventions(control, result, contract);
@@ -67,7 +71,7 @@ class LiveTraits::Search final : public TraitSearch {
   const Trial& trial_;
   const TrialRun& run_;
   const Profile& profile_;
-  int threads_;
+  Execution execution_;
   bool has_probes_ = false;
   bool measured_ = false;
 };
@@ -81,7 +85,7 @@ Profile LiveTraits::Assume(const Profile& profile, std::span<const KernelTrait> 
 }
 
 TrialRun LiveTraits::Rejudge(const TrialRun& run, Trial trial, const Profile& assumed,
-                             int threads) {
+                             const Execution& execution) {
   trial.make = [&] {
     std::vector<Case> calls;
     for (const CallOutcome& call : run.calls) calls.push_back(call.completed);
@@ -89,7 +93,7 @@ TrialRun LiveTraits::Rejudge(const TrialRun& run, Trial trial, const Profile& as
   };
   trial.excuse.clear();  // It would turn a failure into a skip.
   kernel_.Recall(run.calls);
-  return RunTrial(kernel_, trial, assumed, tier_, {threads});
+  return RunTrial(kernel_, trial, assumed, tier_, execution.Unwatched());
 }
 
 std::vector<Case> LiveTraits::Completed(std::span<const Case> inputs) {
@@ -126,7 +130,7 @@ DeclaredRun LiveTraits::Run(const Trial& trial, const Profile& profile,
   std::string keys = KeysText(declared_.Traits());
   // What shows only in a later call of a sequence comes from state, and is no trait.
   if (run.result.verdict == Verdict::kFail && tier_ != Tier::kExact && run.culprit == 0) {
-    Search search(*this, trial, run, profile, execution.threads);
+    Search search(*this, trial, run, profile, execution);
     const TraitExplanation found = search.Explain(CulpritOf(run), done.profile.contract);
     measured_in_vain_ += search.Measured() && found.traits.empty() ? 1 : 0;
     done.wants_diagnosis = found.WantsDiagnosis();
@@ -137,7 +141,7 @@ DeclaredRun LiveTraits::Run(const Trial& trial, const Profile& profile,
     }
     if (!found.complete && !found.traits.empty()) {
       const Profile assumed = Assume(profile, found.traits);
-      TrialRun rest = Rejudge(run, trial, assumed, execution.threads);
+      TrialRun rest = Rejudge(run, trial, assumed, execution);
       if (rest.result.verdict == Verdict::kFail) {
         done = {std::move(rest), assumed};
         keys += (keys.empty() ? "" : ", ") + KeysText(found.traits);

@@ -40,7 +40,8 @@ class LiveTraits {
   class Search;
 
   Profile Assume(const Profile& profile, std::span<const KernelTrait> more = {});
-  TrialRun Rejudge(const TrialRun& run, Trial trial, const Profile& assumed, int threads);
+  TrialRun Rejudge(const TrialRun& run, Trial trial, const Profile& assumed,
+                   const Execution& execution);
   std::vector<Case> Completed(std::span<const Case> inputs);
   const std::vector<Case>& ShortcutProbes(size_t variant, const std::string& kind);
 

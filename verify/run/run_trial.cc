@@ -172,7 +172,10 @@ TrialRun RunTrial(Kernel& kernel, const Trial& trial, const Profile& profile, Ti
   run.mode = trial.mode;
   run.agreement = trial.agreement;
   try {
-    if (trial.make) {
+    if (trial.make && trial.needs_cuda_judge && execution.gpu == nullptr) {
+      run.result.verdict = Verdict::kSkipped;
+      run.result.summary = "it is too large for the CPU judge: use --judge cuda";
+    } else if (trial.make) {
       CallAndJudge(kernel, trial, profile, tier, execution, run);
     } else {
       run.result.verdict = Verdict::kSkipped;

@@ -71,7 +71,7 @@ std::optional<TrialRun> Shrink(Kernel& kernel, const TrialRun& failed, const Pro
   if (failed.disagreed || culprit.timed_out) return std::nullopt;
   // Outside the contest's shapes a submission may fail for another reason, and rightly.
   if (kernel.Variants().front().submission) return std::nullopt;
-  const Execution unwatched{execution.threads};
+  const Execution unwatched = execution.Unwatched();
   Shrinking shrinking(kernel, failed, profile, unwatched);
   try {
     if (const FaultModel* model = OpNamed(culprit.completed.OpName()).Faults())

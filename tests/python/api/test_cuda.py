@@ -35,3 +35,51 @@ def test_the_recorder_leaves_a_graph_capture_alone(tmp_path):
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         kernel(**call)
     assert lastbit.verify(*recorder.paths)
+
+
+@pytest.mark.parametrize("tier", ["bound", "tight"])
+def test_cuda_tensors_are_judged_where_they_lie(tier, monkeypatch):
+    out, call = on_gpu(20_000)
+    cpu = lastbit.verify(out, **call, tier=tier, judge="cpu")
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda _: pytest.fail("a tensor was copied"))
+    cuda = lastbit.assert_attention(out, **call, tier=tier)
+    assert (cpu.judge, cuda.judge) == ("cpu", "cuda")
+    assert "CUDA judge" in cuda.report
+    assert cuda.row_ratios == pytest.approx(cpu.row_ratios, rel=0.01)
+    assert cuda.error.rms == pytest.approx(cpu.error.rms, rel=0.01)
+
+
+def test_it_waits_for_the_callers_stream():
+    out, call = on_gpu(12)
+    late = torch.zeros_like(out)
+    lastbit.assert_attention(out, **call)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        late.copy_(out)
+        assert lastbit.assert_attention(late, **call).judge == "cuda"
+
+
+def test_a_failure_and_bad_input_are_explained_as_on_the_cpu():
+    out, call = on_gpu(12)
+    cpu, cuda = (lastbit.verify(out * 1.02, **call, judge=judge) for judge in ("cpu", None))
+    assert (cuda.verdict, cuda.judge, cuda.diagnosis) == ("fail", "cuda", cpu.diagnosis)
+    assert cuda.worst_ratio == pytest.approx(cpu.worst_ratio, rel=0.01)
+    call["kv_cache"][call["block_table"][1, 0], 2, 5] = torch.nan
+    with pytest.raises(ValueError, match=r"holds NaN in slot \d+ \(key 2 of request 1\)"):
+        lastbit.verify(out, **call)
+
+
+def test_host_arrays_are_uploaded_if_asked():
+    call = decode()
+    assert lastbit.verify(rounded(**call), **call).judge == "cpu"
+    assert lastbit.assert_attention(rounded(**call), **call, judge="cuda").judge == "cuda"
+
+
+def test_check_sdpa_uses_the_gpu():
+    q, k, v = torch.randn(3, 2, 4, 200, 64, dtype=torch.float16, device="cuda")
+    mask = torch.rand(200, 200, device="cuda") < 0.8
+    with lastbit.check_sdpa() as check:
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        torch.nn.functional.scaled_dot_product_attention(q[:1], k[:1], v[:1], attn_mask=mask)
+    assert [call.result.judge for call in check.calls] == ["cuda", "cuda"]

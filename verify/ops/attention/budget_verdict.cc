@@ -1,10 +1,9 @@
 #include "verify/ops/attention/budget_verdict.h"
 
-#include <atomic>
 #include <cmath>
 #include <optional>
 
-#include "numerics/convert.h"
+#include "support/gpu.h"
 #include "verify/engine/spread.h"
 #include "verify/ops/attention/budget_report.h"
 #include "verify/ops/attention/widening.h"
@@ -12,47 +11,25 @@
 namespace lastbit {
 namespace {
 
-// Whether every key and value in use is, once dequantised.
-bool IsFinite(const AttentionProblem& problem, std::span<const RowTile> tiles, Dequantization form,
-              int threads) {
-  std::atomic<bool> finite = true;
-  ForEachTask(TileCosts(problem, tiles), {threads}, [&](int64_t i, int own_threads) {
-    ParallelFor(ChunkCount(tiles[i]), own_threads, [&](int64_t chunk) {
-      std::vector<float> key(problem.qk_width);
-      std::vector<float> value(problem.value_width);
-      const int64_t end = std::min((chunk + 1) * kChunkKeys, tiles[i].length);
-      for (int64_t position = chunk * kChunkKeys; position < end && finite; ++position) {
-        const int64_t row = KeyRow(problem, tiles[i], position);
-        if (row == kNoKey) continue;
-        PrefetchAhead(problem, tiles[i], problem.keys, position);
-        problem.keys.ReadOperands(row, form, problem.query_format, key);
-        problem.values.ReadOperands(row, form, problem.query_format, value);
-        if (std::isinf(LargestMagnitude(key)) || std::isinf(LargestMagnitude(value)))
-          finite = false;
-      }
-    });
-  });
-  return finite;
-}
-
 // A kernel that rounded its cache to infinity would have no finite output to judge. Only fp16 is
 // narrow enough for that to happen to values that fp32 holds.
-void DropOverflowingForms(const AttentionProblem& problem, std::span<const RowTile> tiles,
-                          std::vector<Dequantization>& forms, int threads) {
-  if (problem.query_format != kFp16) return;
+void DropOverflowingForms(const TileJudge& judge, std::span<const RowTile> tiles,
+                          const Contract& contract, std::vector<Dequantization>& forms,
+                          int threads) {
+  if (judge.Problem().query_format != kFp16) return;
   std::vector<Dequantization> finite = forms;
-  std::erase_if(finite,
-                [&](Dequantization form) { return !IsFinite(problem, tiles, form, threads); });
+  std::erase_if(finite, [&](Dequantization form) {
+    return !judge.IsFinite(tiles, {contract, form, Tier::kBound}, threads);
+  });
   if (!finite.empty()) forms = finite;
 }
 
 // A wrong form costs a whole pass over the case, so a few tiles choose which to try first.
-std::vector<Dequantization> LikeliestFormsFirst(const AttentionProblem& problem,
+std::vector<Dequantization> LikeliestFormsFirst(const TileJudge& judge,
                                                 std::span<const RowTile> tiles,
-                                                const StoredOutputs& outputs,
                                                 const Contract& contract, Tier tier, int threads) {
-  std::vector<Dequantization> forms = DequantizationsToTry(contract, problem);
-  if (forms.size() > 1) DropOverflowingForms(problem, tiles, forms, threads);
+  std::vector<Dequantization> forms = DequantizationsToTry(contract, judge.Problem());
+  if (forms.size() > 1) DropOverflowingForms(judge, tiles, contract, forms, threads);
   if (forms.size() == 1) return forms;
   std::vector<const RowTile*> with_keys;
   for (const RowTile& tile : tiles) {
@@ -65,7 +42,7 @@ std::vector<Dequantization> LikeliestFormsFirst(const AttentionProblem& problem,
     sample.push_back(*with_keys[i]);
   std::array<double, NamesOf(Dequantization{}).size()> ratios = {};
   for (const Dequantization form : forms) {
-    const Judgement judged = Judge(problem, sample, outputs, {contract, form, tier}, {threads});
+    const Judgement judged = Judge(judge, sample, {contract, form, tier}, {threads});
     double& total = ratios[static_cast<size_t>(form)];
     for (const float ratio : judged.row_ratios) total += std::isfinite(ratio) ? ratio : 0;
   }
@@ -80,17 +57,16 @@ std::string_view FormulaOf(Dequantization form) {
   return kFormulas[static_cast<size_t>(form)];
 }
 
-}  // namespace
-
-CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
-                         const Contract& contract, Tier tier, const Execution& execution) {
+CaseResult VerdictOfOneJudge(const AttentionProblem& problem, const StoredOutputs& outputs,
+                             const Contract& contract, Tier tier, const Execution& execution) {
   const std::vector<RowTile> tiles = RowTiles(problem);
+  const std::unique_ptr<TileJudge> judge = MakeJudge(problem, outputs, execution.gpu);
   const std::vector<Dequantization> forms =
-      LikeliestFormsFirst(problem, tiles, outputs, contract, tier, execution.threads);
+      LikeliestFormsFirst(*judge, tiles, contract, tier, execution.threads);
   std::optional<Judgement> best;
   Dequantization best_form = forms.front();
   for (const Dequantization form : forms) {
-    Judgement judged = Judge(problem, tiles, outputs, {contract, form, tier}, execution);
+    Judgement judged = Judge(*judge, tiles, {contract, form, tier}, execution);
     if (!best || judged.WorstRatio() < best->WorstRatio()) {
       best = std::move(judged);
       best_form = form;
@@ -98,21 +74,42 @@ CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& o
     if (!best->Failed()) break;
   }
 
+  const int64_t ranged_rows = best.value().ranged_rows;
   CaseResult result =
       BudgetReport(problem, outputs, {contract, best_form, tier}, std::move(best.value()));
+  result.judge = judge->Kind();
+  if (result.judge == JudgeKind::kCuda && ranged_rows > 0) {
+    result.notes.push_back(Text("The CPU tested the range of {} that no other test could judge.",
+                                Count(ranged_rows, "row")));
+  }
   if (problem.keys.IsScaled() || problem.values.IsScaled()) result.dequantization = Name(best_form);
   if (forms.size() > 1) {
     result.notes.push_back(Text("The {} dequantisation is '{}': {}.",
                                 result.verdict == Verdict::kFail ? "closest" : "fitting",
                                 Name(best_form), FormulaOf(best_form)));
   }
-  if (result.verdict == Verdict::kFail) {
+  if (result.verdict == Verdict::kFail && GpuHolding(problem, outputs) == nullptr) {
     const Standard standard{contract, best_form, tier};
-    if (auto note = WideningNote(problem, tiles, outputs, standard, execution.threads)) {
+    if (auto note = WideningNote(problem, tiles, outputs, standard, execution.Unwatched())) {
       result.notes.push_back(std::move(*note));
     }
   }
   return result;
+}
+
+}  // namespace
+
+CaseResult BudgetVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
+                         const Contract& contract, Tier tier, const Execution& execution) {
+  try {
+    return VerdictOfOneJudge(problem, outputs, contract, tier, execution);
+  } catch (const OutOfGpuMemory&) {
+    CaseResult result = VerdictOfOneJudge(problem, outputs, contract, tier,
+                                          {execution.threads, execution.progress});
+    result.notes.emplace_back(
+        "The GPU had too little free memory for this case, so the CPU judged it.");
+    return result;
+  }
 }
 
 }  // namespace lastbit

@@ -5,6 +5,7 @@
 #include "emulator/attention/formed_queries.h"
 #include "verify/ops/attention/budget_verdict.h"
 #include "verify/ops/attention/excluded_inputs.h"
+#include "verify/ops/attention/judge.h"
 #include "verify/profile/profile.h"
 
 namespace lastbit {
@@ -146,6 +147,8 @@ CaseResult ContractVerdict(const AttentionProblem& problem, const StoredOutputs&
     result.notes.push_back(Text("The fitting ALiBi origin is '{}'; with '{}' the case fails.",
                                 Name(origin), Name(problem.score.alibi_origin)));
   }
+  if (result.verdict != Verdict::kFail) return result;
+  RequireOnHost(problem, outputs);
   SkipIfExcluded(ExcludedInputs(problem, contract), result);
   return result;
 }

@@ -28,7 +28,7 @@ void StoreRow(const TileBudget& budget, int lane, const Format& lse_format, Expe
     Terms terms = budget.Allowance(lane, channel);
     if (const std::optional<Fp8Output>& fp8 = budget.Oracle().Problem().fp8_out) {
       const double size = (std::fabs(budget.Reference(lane, channel)) + terms.Total()) / fp8->scale;
-      const bool truncates = budget.Promised().output_rounding == PromisedRounding::kTruncate;
+      const bool truncates = budget.Types().truncates_output;
       terms[Term::kOutputRounding] +=
           fp8->scale *
           std::max((truncates ? 2 : 1) * fp8->format.HalfUlp(size), size - fp8->format.Max());

@@ -3,61 +3,46 @@
 #include <map>
 
 #include "verify/engine/result.h"
-#include "verify/ops/attention/budget/trend_budget.h"
 
 namespace lastbit {
 namespace {
 
-// Tiles are measured this many at a time and added in order, so that memory is bounded and bits are
-// fixed.
-constexpr size_t kTilesInWave = 64;
-
-using Fits = std::array<TrendFit, kTrends.size()>;
-
-bool AnyLeans(const Fits& fits) { return std::ranges::any_of(fits, &TrendFit::Leans); }
+using Leans = std::array<bool, kTrends>;
 
 class PoolJudge {
  public:
-  PoolJudge(const AttentionProblem& problem, std::span<const RowTile> tiles,
-            std::span<JudgedRow> rows, Judgement& judgement)
-      : problem_(problem), tiles_(tiles), rows_(rows), judgement_(judgement) {
-    std::map<Pool, Fits> all;
-    for (const RowTile& tile : tiles) {
-      for (int lane = 0; lane < tile.size; ++lane) {
-        for (const Pool& pool : PoolsOf(tile, lane)) {
-          for (size_t i = 0; i < kTrends.size(); ++i)
-            all[pool][i].Add(rows[tile.rows[lane]].trends.fits[i]);
-        }
+  PoolJudge(const AttentionProblem& problem, std::span<const RowTile> tiles, JudgedRows& judged)
+      : problem_(problem), tiles_(tiles), rows_(judged.rows), judgement_(judged.judgement) {
+    const auto add = [&](Pool::Kind kind, std::span<const TrendFits> pools) {
+      for (int64_t i = 0; i < std::ssize(pools); ++i) {
+        const Leans leans = {pools[i][0].Leans(), pools[i][1].Leans()};
+        if (leans != Leans()) leaning_[{kind, i}].leans = leans;
       }
-    }
-    judgement.trends = all[{Pool::Kind::kCase, 0}];
-    for (const auto& [pool, fits] : all) {
-      if (AnyLeans(fits)) leaning_[pool].fits = fits;
-    }
+    };
+    add(Pool::Kind::kRequest, judged.fits.requests);
+    add(Pool::Kind::kHead, judged.fits.heads);
+    add(Pool::Kind::kCase, {&judged.fits.whole, 1});
   }
 
-  void Run(const StoredOutputs& outputs, const Standard& standard, int threads) {
-    std::vector<RowTile> wave;
+  void Run(const TileJudge& judge, const Standard& standard, int threads) {
+    std::vector<WantedRows> wanted;
     for (const RowTile& tile : tiles_) {
-      if (NeedsMeasuring(tile)) wave.push_back(tile);
-      if (wave.size() < kTilesInWave && &tile != &tiles_.back()) continue;
-      std::vector<std::vector<RowTrendBudgets>> budgets(wave.size());
-      ForEachTask(TileCosts(problem_, wave), {threads}, [&](int64_t i, int own_threads) {
-        const TileBudget budget(problem_, wave[i], standard.contract, standard.form,
-                                BudgetMethod::kMeasured, own_threads);
-        budgets[i] = TrendBudgetsOf(budget, ErrorsOf(budget, outputs));
-      });
-      for (size_t i = 0; i < wave.size(); ++i) {
-        for (int lane = 0; lane < wave[i].size; ++lane) AddRow(wave[i], lane, budgets[i][lane]);
-      }
-      wave.clear();
+      uint32_t lanes = 0;
+      for (int lane = 0; lane < tile.size; ++lane)
+        lanes |= NeedsMeasuring(tile, lane) ? 1U << lane : 0;
+      if (lanes != 0) wanted.push_back({&tile, lanes});
     }
-    JudgeLargerPools();
+    if (wanted.empty()) return;
+    judge.MeasureTrends(wanted, standard, threads,
+                        [&](const RowTile& tile, int lane, const RowTrendBudgets& budgets) {
+                          AddRow(tile, lane, budgets);
+                        });
+    if (!leaning_.empty()) JudgeLargerPools();
   }
 
  private:
   struct Leaning {
-    Fits fits;
+    Leans leans = {};
     RowTrendBudgets budgets;
     double ratio = 0;
   };
@@ -68,30 +53,28 @@ class PoolJudge {
              {Pool::Kind::kCase, 0}}};
   }
 
-  bool NeedsMeasuring(const RowTile& tile) const {
-    for (int lane = 0; lane < tile.size; ++lane) {
-      const JudgedRow& row = rows_[tile.rows[lane]];
-      if (row.trends.weight == 0) continue;
-      if (AnyLeans(row.trends.fits) || (row.live && !row.sees_zeros && row.trends.zeros_lean))
-        return true;
-      for (const Pool& pool : PoolsOf(tile, lane)) {
-        if (leaning_.contains(pool)) return true;
-      }
-    }
-    return false;
+  bool NeedsMeasuring(const RowTile& tile, int lane) const {
+    const JudgedRow& row = rows_[tile.rows[lane]];
+    if (!row.pooled) return false;
+    if (row.leans[0] || row.leans[1] || (row.live && !row.sees_zeros && row.zeros_lean))
+      return true;
+    return !leaning_.empty() && std::ranges::any_of(PoolsOf(tile, lane), [&](const Pool& pool) {
+      return leaning_.contains(pool);
+    });
   }
 
   // Returns the larger ratio. Only a failure is recorded, since most pools are never measured.
-  double Test(const Pool& pool, const Fits& fits, const RowTrendBudgets& budgets) {
+  double Test(const Pool& pool, const Leans& leans, const RowTrendBudgets& budgets) {
     double worst = 0;
-    for (size_t i = 0; i < kTrends.size(); ++i) {
-      if (!fits[i].Leans()) continue;
+    for (int i = 0; i < kTrends; ++i) {
+      if (!leans[i]) continue;
       const TrendBudget& fit = budgets[i];
       const double allowance = fit.Allowance(fit.error);
       const double ratio = Ratio(fit.error, allowance);
       worst = std::max(worst, ratio);
       if (ratio <= 1) continue;
-      Tally& tally = judgement_[kTrends[i] == Trend::kGain ? Check::kGain : Check::kScale];
+      Tally& tally =
+          judgement_[static_cast<Trend>(i) == Trend::kGain ? Check::kGain : Check::kScale];
       ++tally.failed;
       if (ratio <= tally.worst.ratio) continue;
       tally.worst = {.ratio = ratio,
@@ -112,14 +95,13 @@ class PoolJudge {
   void AddRow(const RowTile& tile, int lane, const RowTrendBudgets& budgets) {
     const int64_t index = tile.rows[lane];
     JudgedRow& row = rows_[index];
-    if (row.trends.weight == 0) return;
-    Mark(index, Test({Pool::Kind::kRow, index}, row.trends.fits, budgets));
-    row.sees_zeros |=
-        row.trends.zeros_lean && budgets.front().signal > budgets.front().Allowance(-1);
+
+    Mark(index, Test({Pool::Kind::kRow, index}, row.leans, budgets));
+    row.sees_zeros |= row.zeros_lean && budgets.front().signal > budgets.front().Allowance(-1);
     for (const Pool& pool : PoolsOf(tile, lane)) {
       const auto found = leaning_.find(pool);
       if (found == leaning_.end()) continue;
-      for (size_t i = 0; i < kTrends.size(); ++i) found->second.budgets[i].Add(budgets[i]);
+      for (int i = 0; i < kTrends; ++i) found->second.budgets[i].Add(budgets[i]);
     }
   }
 
@@ -129,13 +111,13 @@ class PoolJudge {
     Pool::Kind kind = Pool::Kind::kRow;
     double worst = std::max(judgement_.WorstRatio(), 1.0);
     for (auto& [pool, own] : leaning_) {
-      own.ratio = Test(pool, own.fits, own.budgets);
+      own.ratio = Test(pool, own.leans, own.budgets);
       if (own.ratio > worst) kind = pool.kind;
       worst = std::max(worst, own.ratio);
     }
     for (const RowTile& tile : tiles_) {
       for (int lane = 0; lane < tile.size; ++lane) {
-        if (rows_[tile.rows[lane]].trends.weight == 0) continue;
+        if (!rows_[tile.rows[lane]].pooled) continue;
         for (const Pool& pool : PoolsOf(tile, lane)) {
           if (pool.kind == kind && leaning_.contains(pool))
             Mark(tile.rows[lane], leaning_.at(pool).ratio);
@@ -153,11 +135,9 @@ class PoolJudge {
 
 }  // namespace
 
-void JudgePools(const AttentionProblem& problem, std::span<const RowTile> tiles,
-                const StoredOutputs& outputs, const Standard& standard, int threads,
-                std::span<JudgedRow> rows, Judgement& judgement) {
-  PoolJudge judge(problem, tiles, rows, judgement);
-  if (!judgement.Failed()) judge.Run(outputs, standard, threads);
+void JudgePools(const TileJudge& judge, std::span<const RowTile> tiles, const Standard& standard,
+                int threads, JudgedRows& judged) {
+  PoolJudge(judge.Problem(), tiles, judged).Run(judge, standard, threads);
 }
 
 }  // namespace lastbit

@@ -22,7 +22,7 @@ bool Holds(const Format& format, const RowSource& source, int64_t rows, int widt
 std::optional<std::string> WideningNote(const AttentionProblem& problem,
                                         std::span<const RowTile> tiles,
                                         const StoredOutputs& outputs, const Standard& standard,
-                                        int threads) {
+                                        const Execution& execution) {
   for (const Format& format : {kBf16, kFp16}) {
     const bool out = problem.out_format == kFp32 &&
                      Holds(format, outputs.out, problem.Rows(), problem.value_width);
@@ -32,7 +32,8 @@ std::optional<std::string> WideningNote(const AttentionProblem& problem,
     AttentionProblem narrow = problem;
     if (out) narrow.out_format = format;
     if (queries) narrow.query_format = format;
-    const Judgement judged = Judge(narrow, tiles, outputs, standard, {threads});
+    const Judgement judged =
+        Judge(*MakeJudge(narrow, outputs, execution.gpu), tiles, standard, execution);
     if (judged.Failed() || judged.Blind()) continue;
     const std::string_view one = out ? "outputs" : "queries";
     return Text(

@@ -11,6 +11,6 @@ namespace lastbit {
 std::optional<std::string> WideningNote(const AttentionProblem& problem,
                                         std::span<const RowTile> tiles,
                                         const StoredOutputs& outputs, const Standard& standard,
-                                        int threads);
+                                        const Execution& execution);
 
 }  // namespace lastbit

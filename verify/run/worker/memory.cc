@@ -45,9 +45,9 @@ SharedLibrary OpenHipRuntime() {
   return SharedLibrary("libamdhip64.so");
 }
 
-class Gpu final : public GpuMemory {
+class DriverMemory final : public GpuMemory {
  public:
-  explicit Gpu(bool hip)
+  explicit DriverMemory(bool hip)
       : hip_(hip), driver_(hip ? OpenHipRuntime() : SharedLibrary("libcuda.so.1")) {
     constexpr unsigned kNonBlocking = 1;
     Call({"cuInit", "hipInit"}, 0U);
@@ -154,7 +154,7 @@ std::unique_ptr<Memory> OpenHostMemory() { return std::make_unique<HostMemory>()
 std::unique_ptr<GpuMemory> OpenGpuMemory(std::string_view vendor) {
   const bool hip = vendor == "hip";
   try {
-    return std::make_unique<Gpu>(hip);
+    return std::make_unique<DriverMemory>(hip);
   } catch (const InputError& error) {
     Refuse("it needs {} GPU, and none is usable here ({})", hip ? "an AMD" : "an NVIDIA",
            error.what());

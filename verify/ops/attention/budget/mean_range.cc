@@ -16,26 +16,21 @@ struct PossibleWeights {
   double most_lse = -INFINITY;
 };
 
-PossibleWeights PossibleWeightsOf(const TileBudget& budget, int lane) {
-  const TileOracle& oracle = budget.Oracle();
+PossibleWeights PossibleWeightsOf(const TileOracle& oracle, std::span<const float> exponents,
+                                  int lane) {
   PossibleWeights possible;
   std::vector<double> highest(oracle.Tile().length, -INFINITY);
   double surest = -INFINITY;
-  ForEachBlock(0, oracle.Tile().length, [&](int64_t first, int count) {
-    KeyBlock keys;
-    KeyTotals unused;
-    budget.Keys().Evaluate(first, count, keys, unused);
-    for (int key = 0; key < count; ++key) {
-      const double score = oracle.ScoresAt(first + key).scores[lane];
-      if (score == -INFINITY) continue;
-      const double error = keys.exponent[key * kTileRows + lane] * (1 + kEvaluationError);
-      highest[first + key] = score + error;
-      surest = std::max(surest, score - error);
-      possible.least_lse = LogAddExp(possible.least_lse, score - error);
-      possible.most_lse = LogAddExp(possible.most_lse, score + error);
-      ++possible.seen;
-    }
-  });
+  for (int64_t position = 0; position < oracle.Tile().length; ++position) {
+    const double score = oracle.ScoresAt(position).scores[lane];
+    if (score == -INFINITY) continue;
+    const double error = exponents[position * kTileRows + lane] * (1 + kEvaluationError);
+    highest[position] = score + error;
+    surest = std::max(surest, score - error);
+    possible.least_lse = LogAddExp(possible.least_lse, score - error);
+    possible.most_lse = LogAddExp(possible.most_lse, score + error);
+    ++possible.seen;
+  }
   const double least = surest + std::log(kStrayShare / possible.seen);
   for (int64_t position = 0; position < std::ssize(highest); ++position) {
     if (highest[position] > least) possible.positions.push_back(position);
@@ -53,14 +48,14 @@ WeightTotal WeightTotalOf(const TileBudget& budget, int lane, const PossibleWeig
   const double u = precision.weight_roundoff + precision.weight_truncation;
   // The maximum, as a share of the denominator. A score and the maximum are scaled apart, so even
   // the top weight may be below 1.
-  const double headroom = std::exp2(budget.Promised().max_headroom);
+  const double headroom = std::exp2(precision.max_headroom);
   const double known = std::exp(budget.Sums().rows[lane].top - possible.least_lse);
   const double top = (precision.normalizes_weights ? headroom : std::min(known, headroom)) *
-                     std::exp(3 * kU32 * budget.Magnitude(lane));
+                     std::exp(3 * kU32 * budget.Row(lane).Magnitude());
   const double underflow =
       possible.seen * precision.weight_normal * top * (precision.flushes_weights ? 1 : u);
   const double sink = budget.Oracle().Sink(lane);
-  const double sink_error = budget.SinkExponentError(lane);
+  const double sink_error = budget.Row(lane).SinkExponentError();
   return {
       (1 - u) / (1 + std::exp(sink + sink_error - possible.least_lse)) - underflow - kStrayShare,
       (1 + u) / (1 + std::exp(sink - sink_error - possible.most_lse)) + underflow};
@@ -76,17 +71,17 @@ struct LateErrors {
 
 LateErrors LateErrorsOf(const TileBudget& budget, int lane) {
   const Precision& precision = budget.Types();
-  const Contract& contract = budget.Promised();
+
   const RowArithmetic& row = budget.Sums().rows[lane].arithmetic;
-  const double roundings = (contract.output_roundings + contract.merge_levels) *
-                           (contract.output_rounding == PromisedRounding::kTruncate ? 2 : 1);
+  const double roundings =
+      (precision.output_roundings + precision.merge_levels) * (precision.truncates_output ? 2 : 1);
   const double accumulation = row.value_chain + row.value_once + row.unshared;
   const double sum = accumulation + row.denominator + budget.Factors(lane).common +
                      roundings * precision.out_format.UnitRoundoff() + kEvaluationError;
   const double largest = budget.Sums().largest_value;
   const double value_normal = precision.value_normal.Given(largest);
   const double lift =
-      precision.weight_normal * std::exp2(contract.max_headroom) * (largest + value_normal) +
+      precision.weight_normal * std::exp2(precision.max_headroom) * (largest + value_normal) +
       value_normal;
   const double growth = 1 / std::max(1 - sum, 0.0);
   return {sum, growth - 1,
@@ -129,12 +124,23 @@ bool SeesMovedChannels(std::span<const Bracket> channels) {
 
 }  // namespace
 
-MeanRange MeanRangeOf(const TileBudget& budget, Dequantization form, int lane,
-                      std::span<const float> out) {
+std::vector<float> ExponentErrorsOf(const TileBudget& budget) {
+  std::vector<float> exponents(budget.Oracle().Tile().length * kTileRows);
+  ForEachBlock(0, budget.Oracle().Tile().length, [&](int64_t first, int count) {
+    KeyBlock keys;
+    KeyTotals unused;
+    budget.Keys().Evaluate(first, count, keys, unused);
+    std::copy_n(keys.exponent, count * kTileRows, &exponents[first * kTileRows]);
+  });
+  return exponents;
+}
+
+MeanRange MeanRangeOf(const TileBudget& budget, std::span<const float> exponents,
+                      Dequantization form, int lane, std::span<const float> out) {
   const AttentionProblem& problem = budget.Oracle().Problem();
   // A weight that takes on its value's scale underflows sooner than eta allows for.
-  if (problem.values.parts.front().HasScalesFor(ScaleReach::kRow)) return {};
-  const PossibleWeights possible = PossibleWeightsOf(budget, lane);
+  if (budget.Types().scale_for_each_value) return {};
+  const PossibleWeights possible = PossibleWeightsOf(budget.Oracle(), exponents, lane);
   const WeightTotal total = WeightTotalOf(budget, lane, possible);
   const LateErrors late = LateErrorsOf(budget, lane);
   if (!(total.low > late.shrinking)) return {};

@@ -23,6 +23,9 @@ struct MeanRange {
   bool decides = false;
 };
 
+// epsilon of every key, laid out [position][kTileRows].
+std::vector<float> ExponentErrorsOf(const TileBudget& budget);
+
 // However wrong its scores are, a row's output is a mean of the values of the keys that may have
 // weight. So along any direction w it lies between their least and their greatest g = w.v:
 //
@@ -32,7 +35,7 @@ struct MeanRange {
 // is the keys' share beside the sink, and eta what one weight can lose to underflow. E holds the
 // errors of accumulating and storing. w is each channel in turn, and for the gain the sum of
 // v / |v|^2 over those keys, so that each has a g near 1 or above.
-MeanRange MeanRangeOf(const TileBudget& budget, Dequantization form, int lane,
-                      std::span<const float> out);
+MeanRange MeanRangeOf(const TileBudget& budget, std::span<const float> exponents,
+                      Dequantization form, int lane, std::span<const float> out);
 
 }  // namespace lastbit

@@ -6,12 +6,10 @@
 
 #include "emulator/attention/problem.h"
 #include "support/simd.h"
+#include "verify/ops/attention/budget/formulas/team.h"
 #include "verify/ops/attention/budget/oracle_kernels.h"
 
 namespace lastbit {
-
-// Keys are read this many at a time.
-inline constexpr int kBlockKeys = 64;
 
 // Some elements of some keys of a block, laid out [key][stride]. The padding, and a position with
 // no key, are zeros.

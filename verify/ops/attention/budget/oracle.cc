@@ -41,6 +41,12 @@ double TileOracle::Sink(int lane) const {
   return problem_.sinks.empty() ? -INFINITY : problem_.sinks[tile_.rows[lane] % problem_.heads];
 }
 
+RowKeys TileOracle::KeysOf(int lane) const {
+  const KeyRange span = tile_.SpanOf(lane);
+  const std::vector<int64_t>& starts = problem_.requests[tile_.request].split_starts;
+  return {span.begin, span.end, starts.data(), std::ssize(starts)};
+}
+
 TileOracle::Queries TileOracle::ReadQueries() {
   const size_t width = problem_.qk_width;
   Queries queries{Array<double>(width * kTileRows), Array<float>(width * kTileRows), {}};
@@ -119,7 +125,7 @@ void TileOracle::ApplyRules(int64_t begin, int64_t end) {
       if (parts_.empty()) continue;
       if (std::isfinite(scores_[i]))
         scores_[i] = rows[lane].Evaluate(scores_[i], position, parts_[i]);
-      tilts_[i] = parts_[i].scaled * parts_[i].cap_slope;
+      tilts_[i] = parts_[i].Tilt();
     }
   }
 }

@@ -6,8 +6,8 @@
 #include <cfloat>
 #include <functional>
 
+#include "verify/ops/attention/budget/formulas/row_arithmetic.h"
 #include "verify/ops/attention/budget/operand_reader.h"
-#include "verify/ops/attention/budget/row_arithmetic.h"
 #include "verify/ops/attention/budget/score_rules.h"
 
 namespace lastbit {
@@ -72,6 +72,7 @@ class TileOracle {
   double KeyLse(int lane) const { return top_[lane] + log_sum_[lane]; }
   bool IsEmpty(int lane) const { return inverse_sum_[lane] == 0; }
   double Sink(int lane) const;
+  RowKeys KeysOf(int lane) const;
   // Of the weights over the keys alone: sum p s, the same of the tilts, sum p^2 and the largest p.
   double MeanScore(int lane) const { return mean_score_[lane]; }
   double MeanTilt(int lane) const { return mean_tilt_[lane]; }

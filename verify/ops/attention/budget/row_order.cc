@@ -7,9 +7,6 @@
 namespace lastbit {
 namespace {
 
-constexpr int64_t kStretch = 1024;
-
-// Keys that are the best of their block so far, and beat the block before.
 struct Rises {
   PerLane<double> total = {};
   PerLane<double> most_in_stretch = {};
@@ -44,18 +41,16 @@ Rises CountRises(const TileOracle& oracle, int64_t block, bool backward) {
   return rises;
 }
 
-// A split's first two blocks may hold any number of rises, and its first two stretches those that
-// short blocks show. After that, long blocks show them.
-PerLane<double> MostRises(const TileOracle& oracle) {
+PerLane<double> RisesOfRows(const TileOracle& oracle) {
   PerLane<double> most = {};
   for (const bool backward : {false, true}) {
     const Rises by_block = CountRises(oracle, kBlockKeys, backward);
     const Rises by_stretch =
         oracle.Tile().length > 2 * kStretch ? CountRises(oracle, kStretch, backward) : by_block;
     for (int lane = 0; lane < kTileRows; ++lane) {
-      const double later = std::min(by_block.total[lane],
-                                    2 * by_block.most_in_stretch[lane] + by_stretch.total[lane]);
-      most[lane] = std::max(most[lane], 2 * kBlockKeys + later);
+      most[lane] = std::max(
+          most[lane],
+          MostRises(by_block.total[lane], by_block.most_in_stretch[lane], by_stretch.total[lane]));
     }
   }
   return most;
@@ -79,25 +74,16 @@ PerLane<double> MeanPositions(const TileOracle& oracle) {
 }  // namespace
 
 PerLane<RowOrder> MeasureRowOrders(const TileOracle& oracle, const WeightTies& ties,
-                                   double headroom) {
-  const PerLane<double> rises = MostRises(oracle);
+                                   const Precision& precision) {
+  const PerLane<double> rises = RisesOfRows(oracle);
   const PerLane<double> positions = MeanPositions(oracle);
   PerLane<RowOrder> orders;
   for (int lane = 0; lane < oracle.Tile().size; ++lane) {
     if (oracle.IsEmpty(lane)) continue;
-    const auto keys = static_cast<double>(oracle.Tile().SpanOf(lane).Size());
     const double centre = positions[lane] - static_cast<double>(oracle.Tile().first[lane]);
-    const double top = oracle.KeyLse(lane) + std::log(oracle.LargestWeight(lane));
-    const double sink = EffectiveSink(oracle.Sink(lane), oracle.KeyLse(lane));
-    RowOrder& order = orders[lane];
-    order.rises = rises[lane];
-    // A recorded split may hold all of its weight from its first key on.
-    const bool split = oracle.Problem().requests[oracle.Tile().request].split_starts.size() > 1;
-    order.occupancy = split ? 1 : std::max(centre + 1, keys - centre) / keys;
-    // A key's running maximum lies between its own score and the highest.
-    order.score_size = std::max(std::fabs(top), std::fabs(std::max(top, sink))) +
-                       (top - oracle.MeanScore(lane)) + headroom;
-    order.ties = ties.WeightRootSumSquare(lane);
+    orders[lane] = OrderOf(precision, oracle.KeysOf(lane), oracle.Sink(lane),
+                           {oracle.KeyLse(lane), oracle.LargestWeight(lane), oracle.MeanScore(lane),
+                            centre, rises[lane], ties.WeightRootSumSquare(lane)});
   }
   return orders;
 }

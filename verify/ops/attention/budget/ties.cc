@@ -9,16 +9,6 @@
 namespace lastbit {
 namespace {
 
-// A block of keys whose best weight is this far under the row's best does not set the maximum
-// that the keys after it are compared with.
-constexpr double kInsignificant = 0x1p-16;
-
-// Short rows need few classes, and clearing many would cost more than the row.
-int ClassCount(int64_t keys, const Format& weights) {
-  const auto ample = std::bit_ceil(static_cast<uint64_t>(16 * keys + 1));
-  return static_cast<int>(std::min(ample, uint64_t{1} << TieClassBits(weights)));
-}
-
 // The weights that a block's keys are compared with.
 struct Predecessors {
   PerLane<double> block;  // The best of the last significant block.

@@ -1,29 +1,12 @@
-// Which roundings may go the same way. The tight tier adds errors in quadrature only between
-// classes; within one they add up in full.
+// The tie classes of a tile.
 #pragma once
 
 #include <cstdint>
 
+#include "verify/ops/attention/budget/formulas/ties.h"
 #include "verify/ops/attention/budget/oracle.h"
 
 namespace lastbit {
-
-// Numbers whose significands agree to a sixteenth of a unit in the last place share a class. Wide
-// formats get coarser classes than that, which only widens the budget.
-inline constexpr int kMostTieClassBits = 11;
-inline constexpr int kMostTieClasses = 1 << kMostTieClassBits;
-
-inline int TieClassBits(const Format& format) {
-  return std::min(format.fraction_bits + 4, kMostTieClassBits);
-}
-
-// The class of `value` when it is rounded to `format`.
-inline int TieClass(double value, const Format& format) {
-  const int bits = TieClassBits(format);
-  // To nearest, so that noise does not part the copies of a short number.
-  const uint64_t rounded = (std::bit_cast<uint64_t>(value) >> (51 - bits)) + 1;
-  return static_cast<int>(rounded >> 1 & ((uint64_t{1} << bits) - 1));
-}
 
 // Sums sizes by class.
 class TieSums {
@@ -46,10 +29,6 @@ class TieSums {
   std::vector<int> used_;
 };
 
-// A weight is rounded as exp(score - some maximum). Keys are classed three times: by score, for
-// those that meet the same maximum; by score less the maximum of the block before, for those that
-// meet a moving maximum alike, as on a ramp; and by score less the key before, for a pattern that
-// repeats at other levels.
 class WeightTies {
  public:
   WeightTies(const TileOracle& oracle, const Format& weights);
@@ -61,7 +40,6 @@ class WeightTies {
   double WeightRootSumSquare(int lane) const { return weight_spread_[lane]; }
 
  private:
-  static constexpr int kClassings = 3;
   using ClassSums = std::array<Array<float>, kClassings>;  // Each is [class][lane].
   ClassSums SumByClass(std::span<const float> sizes) const;
   static PerLane<double> Spread(const ClassSums& sums);

@@ -13,8 +13,8 @@ TilePasses::TilePasses(const AttentionProblem& problem, const RowTile& tile,
       ties_(method == BudgetMethod::kWorstCase
                 ? std::nullopt
                 : std::optional<WeightTies>(std::in_place, oracle_, types_.weights)),
-      keys_(oracle_, contract, types_, method == BudgetMethod::kMeasured ? &*ties_ : nullptr),
-      summed_(SumValues(oracle_, keys_, contract, types_, ties_ ? &*ties_ : nullptr)) {
+      keys_(oracle_, types_, method == BudgetMethod::kMeasured ? &*ties_ : nullptr),
+      summed_(SumValues(oracle_, keys_, types_, ties_ ? &*ties_ : nullptr)) {
   summed_.method = method;
   for (int lane = 0; lane < tile.size; ++lane) {
     summed_.rows[lane] = {tile.SpanOf(lane).Size(),
@@ -24,7 +24,13 @@ TilePasses::TilePasses(const AttentionProblem& problem, const RowTile& tile,
                           keys_.Top(lane),
                           keys_.TopWeight(lane),
                           ties_ ? ties_->WeightRootSumSquare(lane) : INFINITY,
-                          keys_.Arithmetic(lane)};
+                          keys_.Arithmetic(lane),
+                          summed_.keys.Of(lane),
+                          oracle_.MeanTilt(lane),
+                          oracle_.SquaredWeights(lane),
+                          summed_.largest_value,
+                          method,
+                          summed_.splits_known};
   }
   ties_.reset();  // They are large, and nothing later asks for them.
   if (method == BudgetMethod::kMeasured) {

@@ -6,6 +6,7 @@
 #include "verify/engine/tier.h"
 #include "verify/ops/attention/budget/allowances.h"
 #include "verify/ops/attention/budget/key_errors.h"
+#include "verify/ops/attention/budget/precision.h"
 #include "verify/ops/attention/budget/ties.h"
 
 namespace lastbit {
@@ -37,8 +38,7 @@ class TileBudget : public TilePasses, public Allowances {
  public:
   TileBudget(const AttentionProblem& problem, const RowTile& tile, const Contract& contract,
              Dequantization form, BudgetMethod method, int threads)
-      : TilePasses(problem, tile, contract, form, method, threads),
-        Allowances(Sums(), contract, Types()) {}
+      : TilePasses(problem, tile, contract, form, method, threads), Allowances(Sums(), Types()) {}
   TileBudget(const AttentionProblem& problem, const RowTile& tile, const Contract& contract,
              Dequantization form, Tier tier, int threads)
       : TileBudget(problem, tile, contract, form, MethodOf(tier, contract, problem), threads) {}

@@ -10,9 +10,6 @@ namespace {
 // The magnitude and keywise sums come from one product, with their coefficients side by side.
 constexpr int kPairLanes = 2 * kTileRows;
 
-// Partials are kept to find ties among them, up to this many. The rest add up in full.
-constexpr size_t kMostKeptPartials = 256;
-
 struct Chunk {
   int64_t begin;
   int64_t end;
@@ -53,8 +50,7 @@ void TimesTiltGaps(const TileOracle& oracle, int64_t first, int count, const flo
     for (int i = 0; i < count * kTileRows; i += kTileRows) {
 #pragma omp simd
       for (int lane = 0; lane < kTileRows; ++lane) {
-        const double gap = Larger<double>(tilts[i + lane] - mean[lane], -FLT_MAX);
-        products[i + lane] = weights[i + lane] * static_cast<float>(gap);
+        products[i + lane] = TimesTiltGap(weights[i + lane], tilts[i + lane], mean[lane]);
       }
     }
   });
@@ -83,7 +79,8 @@ void SumChunk(const TileOracle& oracle, const KeyErrors& errors, const Precision
       for (int lane = 0; lane < kTileRows; ++lane) {
         const int i = key * kTileRows + lane;
         pairs[key * kPairLanes + lane] = keys.narrow_weights[i];
-        pairs[key * kPairLanes + kTileRows + lane] = rounded * keys.shift[i] + keys.underflow[i];
+        pairs[key * kPairLanes + kTileRows + lane] =
+            KeywiseError(rounded, keys.shift[i], keys.underflow[i]);
       }
     }
     alignas(64) float tilted[kBlockElements];
@@ -151,22 +148,22 @@ Array<double> SplitSpread(const std::vector<Partial>& partials, const Format& fo
       classes.Add(TieClass(partial.mean[i] / partial.weight[i % kTileRows], format),
                   std::fabs(partial.mean[i]));
     }
-    spread[i] = classes.Take().root_sum_square + std::max(split_total[i] - kept, 0.0);
+    spread[i] = SpreadOfPartials(classes.Take().root_sum_square, split_total[i], kept);
   }
   return spread;
 }
 
 }  // namespace
 
-TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Contract& contract,
-                   const Precision& precision, const WeightTies* ties) {
+TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Precision& precision,
+                   const WeightTies* ties) {
   const AttentionProblem& problem = oracle.Problem();
   const std::vector<int64_t>& starts = problem.requests[oracle.Tile().request].split_starts;
   const size_t size = static_cast<size_t>(problem.value_width) * kTileRows;
   TileSums sums;
   sums.size = oracle.Tile().size;
   sums.width = problem.value_width;
-  sums.splits_known = !starts.empty() || contract.max_splits == 1;
+  sums.splits_known = !starts.empty() || precision.max_splits == 1;
   for (auto* sum :
        {&sums.mean, &sums.magnitude, &sums.keywise, &sums.flushable, &sums.split_total}) {
     sum->resize(size);
@@ -174,8 +171,7 @@ TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Cont
   sums.squares.resize(ties != nullptr ? size : 0);
   sums.tilt.resize(sums.squares.size());
 
-  const bool keeps_partials =
-      ties != nullptr && starts.size() > 1 && contract.partials == PromisedPartials::kOutput;
+  const bool keeps_partials = ties != nullptr && starts.size() > 1 && precision.narrows_partials;
   std::vector<Partial> partials;
   Partial open{Array<double>(sums.splits_known ? size : 0)};
   const auto add_to_split = [&](const ChunkSums& chunk, bool ends_split) {
@@ -183,7 +179,7 @@ TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Cont
     for (int lane = 0; lane < kTileRows; ++lane) open.weight[lane] += chunk.keys.weight[lane];
     if (!ends_split) return;
     for (size_t i = 0; i < size; ++i) sums.split_total[i] += std::fabs(open.mean[i]);
-    if (keeps_partials && partials.size() < kMostKeptPartials) partials.push_back(open);
+    if (keeps_partials && std::ssize(partials) < kMostKeptPartials) partials.push_back(open);
     std::fill(open.mean.begin(), open.mean.end(), 0);
     open.weight = {};
   };

@@ -7,7 +7,7 @@
 namespace lastbit {
 
 // Leaves out the rows and the chains. `ties` is null for the worst case.
-TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Contract& contract,
-                   const Precision& precision, const WeightTies* ties);
+TileSums SumValues(const TileOracle& oracle, const KeyErrors& errors, const Precision& precision,
+                   const WeightTies* ties);
 
 }  // namespace lastbit

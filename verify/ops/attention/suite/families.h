@@ -37,6 +37,8 @@ void AddRememberedSubmission(Planner& planner, const Draft& draft, CallMode mode
 
 // The expensive trials: long rows and far pages.
 void AddLargeFamilies(Planner& planner);
+// Prefills and batches of production size, which only the CUDA judge can afford.
+void AddProductionFamily(Planner& planner);
 
 // All that a kernel of separate keys and values is compiled for.
 struct Geometry {

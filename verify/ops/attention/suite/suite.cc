@@ -42,6 +42,7 @@ std::vector<Trial> AttentionSuite(const Abilities& abilities, const Contract& co
   suite::AddRememberedFamily(planner);
   suite::AddHeadFamilies(planner);
   suite::AddV4Family(planner);
+  suite::AddProductionFamily(planner);
   return planner.TakeTrials();
 }
 

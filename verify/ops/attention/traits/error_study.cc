@@ -2,7 +2,9 @@
 
 #include <cmath>
 
+#include "emulator/attention/formed_queries.h"
 #include "numerics/convert.h"
+#include "verify/ops/attention/cuda/cuda_judge.h"
 
 namespace lastbit {
 namespace {
@@ -97,8 +99,15 @@ ErrorFigures ShiftFigures(const SampledCall& sample, const SampledCall& model) {
 std::optional<ErrorStudy> StudyErrors(const Case& call, const Contract& contract,
                                       std::optional<Dequantization> form) {
   const std::shared_ptr<const CallTiles> tiles = SpreadTiles(call, contract);
-  const SampledCall sample(tiles, {},
-                           form.value_or(DequantizationsToTry(contract, tiles->problem).front()));
+  const AttentionProblem& problem = tiles->problem;
+  if (!form) form = DequantizationsToTry(contract, problem).front();
+  if (const Gpu* gpu = GpuHolding(problem, tiles->outputs)) {
+    std::optional<AttentionProblem> model;
+    if (contract.query != QueryForm()) model = WithFormedQueries(problem, contract.query);
+    return StudyOnGpu(*gpu, problem, model ? &*model : nullptr, tiles->tiles, tiles->outputs,
+                      contract, *form);
+  }
+  const SampledCall sample(tiles, {}, *form);
   ErrorStudy study;
   for (const TileErrors& tile : sample.Tiles()) study.rows += std::ssize(tile.Lanes());
   if (study.rows == 0) return std::nullopt;

@@ -5,8 +5,8 @@
 #include <array>
 #include <cmath>
 
+#include "support/larger.h"
 #include "support/names.h"
-#include "support/simd.h"
 
 namespace lastbit {
 
@@ -55,7 +55,9 @@ struct Terms {
     return Smaller<double>(total * (1 + kEvaluationError), INFINITY);
   }
   Term Dominant() const {
-    return static_cast<Term>(std::max_element(values.begin(), values.end()) - values.begin());
+    size_t largest = 0;
+    for (size_t i = 1; i < values.size(); ++i) largest = values[largest] < values[i] ? i : largest;
+    return static_cast<Term>(largest);
   }
 };
 

@@ -2,26 +2,27 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
-#include "verify/ops/attention/budget/oracle.h"
+#include "support/larger.h"
 
 namespace lastbit {
 
 // No matrix instruction takes fewer terms, so partial sums are looked at this often.
 inline constexpr int kRunLength = 16;
+inline constexpr int kWays = kRunLength / 2;
 
 // One series in each lane. A kernel's partial sum is taken to be over consecutive terms, forward or
 // backward, or over terms or runs that are dealt out in turn to 2, 4 or 8 sums.
+template <int kLanes>
 class PartialSums {
  public:
-  static constexpr int kWays = kRunLength / 2;
-
   // Adds `term(k, lane)` for each k below kRunLength. `run` counts the calls.
   template <typename Term>
   void AddRun(int64_t run, const Term& term) {
-    float* of_run = by_run_[run % kWays];
+    const auto turn = static_cast<int>(run % kWays);
 #pragma omp simd
-    for (int lane = 0; lane < kTileRows; ++lane) {
+    for (int lane = 0; lane < kLanes; ++lane) {
       float sum = 0;
       float peak = 0;
       float squares = 0;
@@ -34,7 +35,11 @@ class PartialSums {
         peak = Larger(Larger(std::fabs(first), std::fabs(second)), peak);
         squares += first * first + second * second;
       }
-      of_run[lane] += sum;
+      if constexpr (kLanes > 1) {
+        by_run_[turn][lane] += sum;
+      } else {  // A GPU cannot index its registers.
+        for (int way = 0; way < kWays; ++way) by_run_[way][lane] += way == turn ? sum : 0;
+      }
       total_[lane] += sum;
       // The best run that ends here either extends the best before, or is empty.
       rising_[lane] = Larger(rising_[lane] + sum, 0.0F);
@@ -78,17 +83,17 @@ class PartialSums {
     return Larger(terms, runs);
   }
 
-  float by_term_[kWays][kTileRows] = {};
-  float by_run_[kWays][kTileRows] = {};
-  float total_[kTileRows] = {};
-  float rising_[kTileRows] = {};
-  float falling_[kTileRows] = {};
-  float rise_[kTileRows] = {};
-  float drop_[kTileRows] = {};
-  float travel_[kTileRows] = {};
-  float peaks_[kTileRows] = {};
-  float peak_[kTileRows] = {};
-  float squares_[kTileRows] = {};
+  float by_term_[kWays][kLanes] = {};
+  float by_run_[kWays][kLanes] = {};
+  float total_[kLanes] = {};
+  float rising_[kLanes] = {};
+  float falling_[kLanes] = {};
+  float rise_[kLanes] = {};
+  float drop_[kLanes] = {};
+  float travel_[kLanes] = {};
+  float peaks_[kLanes] = {};
+  float peak_[kLanes] = {};
+  float squares_[kLanes] = {};
 };
 
 }  // namespace lastbit

@@ -1,0 +1,190 @@
+// Reads stored rows where they lie.
+#pragma once
+
+#include "verify/ops/attention/cuda/device/teams.cuh"
+
+namespace lastbit::cuda {
+
+inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
+inline uint32_t SizeBits(float value) { return BitsOf(value) & 0x7FFFFFFF; }
+inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+// A magnitude is rounded up to TF32, so that a sum of their products can only grow.
+inline float Tf32Above(float size) { return FloatOf((BitsOf(size) + 0x1FFF) & 0xFFFFE000); }
+inline float NearestTf32(float value) { return FloatOf((BitsOf(value) + 0x1000) & 0xFFFFE000); }
+
+inline const uint8_t* RowAt(const StoredRows& stored, int64_t index) {
+  const bool is_own = index < stored.own_rows;
+  const StoredRows::Tensor& tensor = is_own ? stored.own : stored.rest;
+  if (!is_own) index -= stored.own_rows;
+  const int64_t slot = index / tensor.heads;
+  const int64_t outer = slot / tensor.inner;
+  return tensor.base + (index - slot * tensor.heads) * tensor.head_bytes +
+         outer * tensor.outer_bytes + (slot - outer * tensor.inner) * tensor.inner_bytes;
+}
+
+// Needs no alignment.
+inline uint32_t CodeAt(const uint8_t* row, int bits, int i) {
+  const auto byte = [&](int at) -> uint32_t { return Load<uint8_t>(row + at); };
+  if (bits == 16) return byte(2 * i) | byte(2 * i + 1) << 8;
+  if (bits == 8) return byte(i);
+  if (bits == 4) return byte(i / 2) >> (i % 2 * 4) & 0xF;
+  return byte(4 * i) | byte(4 * i + 1) << 8 | byte(4 * i + 2) << 16 | byte(4 * i + 3) << 24;
+}
+
+inline float ValueOf(uint32_t code, const Codes& codes) {
+  const uint32_t magnitude = code & codes.magnitude_mask;
+  const uint32_t sign = code << (32 - codes.bits) & 0x80000000;
+  const float finite = FloatOf(sign | magnitude << codes.shift) * codes.factor;
+  const float special = FloatOf(sign | (magnitude == codes.infinity ? 0x7F800000 : 0x7FC00000));
+  return magnitude > codes.max_code || code == codes.lone_nan ? special : finite;
+}
+
+// One row of one part.
+struct Cursor {
+  const uint8_t* row;
+  const uint8_t* scales;
+};
+
+inline Cursor CursorOfRow(const Part& part, int64_t index) {
+  return {RowAt(*part.stored, index),
+          part.stored_scales != nullptr ? RowAt(*part.stored_scales, index) : nullptr};
+}
+
+inline Cursor CursorAt(const Part& part, int position) {
+  return {part.rows[position], part.scales != nullptr ? part.scales[position] : nullptr};
+}
+
+inline float ScaleOf(const Part& part, const Cursor& cursor, int i) {
+  if (cursor.scales == nullptr) return part.scale;
+  const uint32_t code = CodeAt(cursor.scales, part.scale_codes.bits, i >> part.group_shift);
+  if (!part.scale_codes.exponent_only) return ValueOf(code, part.scale_codes);
+  return code == 0xFF ? NAN : FloatOf(Larger(code << 23, 1U << 22));
+}
+
+// A double holds the product exactly.
+struct Scaled {
+  float element = 0;
+  float scale = 1;
+
+  float Value() const { return element * scale; }
+  double Exact() const { return double{element} * scale; }
+};
+
+inline Scaled Dequantized(const Operand& operand, const Part& part, const Scaled& stored) {
+  if (!operand.rounds || !part.scaled) return stored;
+  const bool bf16 = operand.rounds_to_bf16;
+  const float scale = operand.rounds_scale ? RoundToHalf(stored.scale, bf16) : stored.scale;
+  return {RoundToHalf(stored.element * scale, bf16), 1};
+}
+
+inline Scaled StoredAt(const Part& part, const Cursor& cursor, int i) {
+  return {ValueOf(CodeAt(cursor.row, part.codes.bits, i), part.codes), ScaleOf(part, cursor, i)};
+}
+
+// One row of the queries or the outputs.
+class WholeRow {
+ public:
+  WholeRow(const Operand& operand, int64_t index)
+      : operand_(operand),
+        first_(CursorOfRow(operand.parts[0], index)),
+        second_(operand.count > 1 ? CursorOfRow(operand.parts[1], index) : first_) {}
+
+  Scaled operator[](int i) const {
+    const int width = operand_.parts[0].width;
+    return i < width ? StoredAt(operand_.parts[0], first_, i)
+                     : StoredAt(operand_.parts[1], second_, i - width);
+  }
+
+ private:
+  const Operand& operand_;
+  Cursor first_;
+  Cursor second_;
+};
+
+// One element of the key or the value at a position of the wave.
+inline Scaled ElementAt(const Operand& operand, int position, int i, bool dequantizes) {
+  const int width = operand.parts[0].width;
+  const Part& part = operand.parts[i < width ? 0 : 1];
+  const Scaled stored = StoredAt(part, CursorAt(part, position), i < width ? i : i - width);
+  return dequantizes ? Dequantized(operand, part, stored) : stored;
+}
+
+// The first two are for aligned rows that have no scales.
+enum class Reading { kBf16, kFp16, kAny };
+
+// kCount consecutive elements, from a multiple of kCount on. Past the part's end they are zeros.
+template <Reading kReading, int kCount>
+class Run {
+ public:
+  Run() = default;
+  Run(const Operand&, const Part& part, const Cursor& cursor, int offset)
+      : words_(offset < part.width ? Load<Words>(cursor.row + 2 * offset) : Words{}) {}
+
+  float Value(int i) const {
+    const uint32_t word = words_.at[i / 2];
+    if (kReading == Reading::kBf16) return FloatOf(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+    return FromFp16(static_cast<uint16_t>(i % 2 == 0 ? word : word >> 16));
+  }
+  double Exact(int i) const { return Value(i); }
+  // TF32 holds every 16-bit number.
+  float Size(int i) const { return FloatOf(SizeBits(Value(i))); }
+  float Nearest(int i) const { return Value(i); }
+
+ private:
+  using Words = Pack<uint32_t, kCount / 2>;
+  Words words_;
+};
+
+template <int kCount>
+class Run<Reading::kAny, kCount> {
+ public:
+  Run() = default;
+  Run(const Operand& operand, const Part& part, const Cursor& cursor, int offset) {
+    uint32_t codes[kCount] = {};
+    if (part.aligned && offset + kCount <= part.width) {
+      LoadCodes(part.codes.bits, cursor.row, offset, codes);
+    } else {
+      for (int i = Smaller(kCount, part.width - offset) - 1; i >= 0; --i) {
+        LASTBIT_UNROLL
+        for (int later = kCount - 1; later > 0; --later) codes[later] = codes[later - 1];
+        codes[0] = CodeAt(cursor.row, part.codes.bits, offset + i);
+      }
+    }
+    const float scale = offset < part.width ? ScaleOf(part, cursor, offset) : 1;
+    LASTBIT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Scaled own = Dequantized(operand, part, {ValueOf(codes[i], part.codes), scale});
+      elements_[i] = own.element;
+      scale_ = own.scale;
+    }
+  }
+
+  float Value(int i) const { return elements_[i] * scale_; }
+  double Exact(int i) const { return double{elements_[i]} * scale_; }
+  float Size(int i) const { return Tf32Above(FloatOf(SizeBits(Value(i)))); }
+  float Nearest(int i) const { return NearestTf32(Value(i)); }
+
+ private:
+  template <typename Word, int kBits>
+  static void LoadAs(const uint8_t* row, int offset, uint32_t (&codes)[kCount]) {
+    constexpr int kInWord = 8 * sizeof(Word) / kBits;
+    const auto words = Load<Pack<Word, kCount / kInWord>>(row + offset * kBits / 8);
+    LASTBIT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      codes[i] = words.at[i / kInWord] >> (i % kInWord * kBits) & 0xFFFFFFFF >> (32 - kBits);
+    }
+  }
+
+  static void LoadCodes(int bits, const uint8_t* row, int offset, uint32_t (&codes)[kCount]) {
+    if (bits == 8) return LoadAs<uint32_t, 8>(row, offset, codes);
+    if (bits == 16) return LoadAs<uint32_t, 16>(row, offset, codes);
+    if (bits == 4) return LoadAs<uint16_t, 4>(row, offset, codes);
+    LoadAs<uint32_t, 32>(row, offset, codes);
+  }
+
+  float elements_[kCount];
+  float scale_;
+};
+
+}  // namespace lastbit::cuda

@@ -1,0 +1,233 @@
+// The measured terms and the projections, in fp32 and in the CPU's order. A thread sums one series
+// of products: along the elements of one key, or along the keys of one channel. A block's warps are
+// the rows of a tile, and their lanes 32 keys or channels, so that each operand is decoded once.
+#pragma once
+
+#include "verify/ops/attention/budget/formulas/value_chains.h"
+#include "verify/ops/attention/cuda/device/rows.cuh"
+
+namespace lastbit::cuda {
+
+inline constexpr int kSlice = 128;  // Terms that are staged at once.
+
+template <int kFactors>
+struct Slice {
+  float of_rows[kFactors][kTileRows][kSlice];
+  float of_lanes[kSlice][kWarp + 1];
+};
+
+// Stages the terms [begin, end) a slice at a time, and calls `add(first term, count, slice)` if the
+// warp's row is `active`. `of_row(term)` gives that row's factors, and `of_lane(term, lane)` what
+// they multiply. A slice is padded with zeros.
+template <int kFactors, bool kAlongKeys, typename OfRow, typename OfLane, typename Add>
+void ForEachSlice(int begin, int end, bool active, const OfRow& of_row, const OfLane& of_lane,
+                  const Add& add) {
+  auto& slice = Shared<Slice<kFactors>>();
+  for (int first = begin; first < end; first += kSlice) {
+    for (int term = Lane(); active && term < kSlice; term += kWarp) {
+      std::array<float, kFactors> factors = {};
+      if (first + term < end) factors = of_row(first + term);
+      for (int i = 0; i < kFactors; ++i) slice.of_rows[i][WarpInBlock()][term] = factors[i];
+    }
+    for (int i = ThreadIndex(); i < kSlice * kWarp; i += kTileThreads) {
+      // Neighbouring threads read neighbouring bytes.
+      const int term = kAlongKeys ? i / kWarp : i % kSlice;
+      const int lane = kAlongKeys ? i % kWarp : i / kSlice;
+      slice.of_lanes[term][lane] = first + term < end ? of_lane(first + term, lane) : 0;
+    }
+    SyncBlock();
+    if (active) add(first, Smaller(kSlice, end - first), slice);
+    SyncBlock();
+  }
+}
+
+template <bool kAlongKeys, typename OfRow, typename OfLane, typename Change>
+PartialSums<1> SumSeries(int terms, bool active, const OfRow& of_row, const OfLane& of_lane,
+                         const Change& change) {
+  PartialSums<1> sums;
+  ForEachSlice<1, kAlongKeys>(
+      0, terms, active, of_row, of_lane, [&](int first, int count, const Slice<1>& slice) {
+        for (int run = 0; run < count; run += kRunLength) {
+          sums.AddRun((first + run) / kRunLength, [&](int k, int) {
+            return change(
+                slice.of_rows[0][WarpInBlock()][run + k] * slice.of_lanes[run + k][Lane()], 0);
+          });
+        }
+      });
+  return sums;
+}
+
+// For a block that takes 32 positions.
+struct KeySeries {
+  int first;
+  RowSlot slot;
+
+  explicit KeySeries(const Wave& wave)
+      : first(BlockIndex() * kWarp),
+        slot(wave, wave.tile_of_block[first / kBlockKeys] * kTileRows + WarpInBlock()) {}
+  int64_t Pair() const { return slot.FirstPair() + first - slot.Tile().first_position + Lane(); }
+};
+
+// For a block that takes 32 channels of a tile.
+struct ChannelSeries {
+  const Wave& wave;
+  int first;
+  RowSlot slot;
+
+  static int Blocks(const Wave& wave) { return (wave.call.width + kWarp - 1) / kWarp; }
+  explicit ChannelSeries(const Wave& own)
+      : wave(own),
+        first(BlockIndex() % Blocks(own) * kWarp),
+        slot(own, BlockIndex() / Blocks(own) * kTileRows + WarpInBlock()) {}
+
+  bool Writes() const { return slot.IsWanted() && first + Lane() < wave.call.width; }
+  int64_t Element() const { return slot.FirstElement() + first + Lane(); }
+  double LargestValue() const { return FloatOf(slot.OfTile().largest_value); }
+  float Value(int position, int lane, double unit) const {
+    if (first + lane >= wave.call.width) return 0;
+    const int at = slot.Tile().first_position + position;
+    return static_cast<float>(ElementAt(wave.call.values, at, first + lane, true).Exact() * unit);
+  }
+};
+
+LASTBIT_KERNEL(MeasureChops, kTileThreads, 1) {
+  const KeySeries series(wave);
+  const RowSlot& slot = series.slot;
+  const Operand& keys = wave.call.keys;
+  const int width = wave.precision.qk_width;
+  const bool active = slot.Exists();
+  const Part& part = keys.parts[0];
+  const double key_scale =
+      keys.one_scale_a_row ? std::fabs(ScaleOf(part, CursorAt(part, series.first + Lane()), 0)) : 1;
+  ChopRows<1> rows;
+  rows.as_stored = keys.one_scale_a_row && wave.call.queries.one_scale_a_row;
+  if (active) {
+    const RowState& state = slot.State();
+    const double lift =
+        SubnormalLift(wave.precision, state.largest_query, FloatOf(slot.OfTile().largest_key));
+    rows.SetScales(0, wave.precision.score_scale, state.query_scale, key_scale,
+                   lift / state.query_scale);
+    rows.nonzero[0] = static_cast<float>(state.nonzero);
+    rows.used_runs[0] = static_cast<float>(state.used_runs);
+  }
+  const float* query =
+      wave.unit_queries + (int64_t{slot.TileIndex()} * kTileRows + slot.LaneInTile()) * width;
+  const auto of_row = [&](int i) { return std::array<float, 1>{query[i]}; };
+  const auto of_lane = [&](int i, int lane) {
+    const Scaled key = ElementAt(keys, series.first + lane, i, false);
+    return keys.one_scale_a_row ? key.element : key.Value();
+  };
+  KeyChops<1> chops = ChopsOf(rows, [&](const auto& change) {
+    return SumSeries<false>(width, active, of_row, of_lane, change);
+  });
+  if (!active) return;
+  if (key_scale == 0 || !slot.State().finite_query) chops = {};
+  wave.chop_reaches[series.Pair()] = chops.reach[0];
+  if (wave.chops != nullptr) wave.chops[series.Pair()] = chops;
+}
+
+LASTBIT_KERNEL(MeasureChains, kTileThreads, 1) {
+  const ChannelSeries series(wave);
+  const RowSlot& slot = series.slot;
+  const bool active = slot.IsWanted();
+  const double unit = ChainUnit(series.LargestValue());
+  const double* weights = wave.weights + slot.FirstPair();
+  const auto sum = [&](const auto& change) {
+    const auto of_row = [&](int position) {
+      const double weight = weights[position];
+      return std::array<float, 1>{static_cast<float>(weight >= kNegligibleWeight ? weight : 0)};
+    };
+    const auto of_lane = [&](int position, int lane) { return series.Value(position, lane, unit); };
+    return SumSeries<true>(slot.Tile().length, active, of_row, of_lane, change);
+  };
+  const PartialSums<1> products = sum([](float x, int) { return x; });
+  const float lift =
+      active ? static_cast<float>(unit * ValueLift(wave.precision, slot.State().sums)) : 0;
+  const float limit =
+      ChopLimit(static_cast<float>(wave.precision.value_chop / 2), products.Largest(0), lift);
+  const PartialSums<1> losses = sum([&](float x, int) { return MeanChop(x, limit); });
+  if (series.Writes()) SetChain(products, losses, 0, 1 / unit, wave.chains[series.Element()]);
+}
+
+// Leaves in `directions` the probes before they are made of unit length.
+LASTBIT_KERNEL(SumProbes, kTileThreads, 1) {
+  const ChannelSeries series(wave);
+  const RowSlot& slot = series.slot;
+  const double unit = 1 / ValueUnit(series.LargestValue());
+  const int64_t pair = slot.FirstPair();
+  const double* tilts = wave.call.ruled ? wave.tilts : wave.scores;
+  const WaveRow row(wave, slot);
+  float sums[kTrends] = {};
+  ForEachSlice<kTrends, true>(
+      0, slot.Tile().length, slot.IsWanted(),
+      [&](int position) {
+        return ProbeFactors(row, row.Width(), wave.weights[pair + position],
+                            tilts[pair + position]);
+      },
+      [&](int position, int lane) { return series.Value(position, lane, unit); },
+      [&](int, int count, const Slice<kTrends>& slice) {
+        for (int key = 0; key < count; ++key) {
+          LASTBIT_UNROLL
+          for (int i = 0; i < kTrends; ++i) {
+            sums[i] = std::fma(slice.of_rows[i][WarpInBlock()][key], slice.of_lanes[key][Lane()],
+                               sums[i]);
+          }
+        }
+      });
+  for (int i = 0; i < kTrends && series.Writes(); ++i)
+    wave.directions[i][series.Element()] = sums[i];
+}
+
+// Each key's g along `kDirections` of the row's directions; along the probes also its squares.
+template <int kDirections>
+void Project(const Wave& wave) {
+  const KeySeries series(wave);
+  const RowSlot& slot = series.slot;
+  const bool active = slot.IsWanted();
+  const int width = wave.call.width;
+  const auto unit = static_cast<float>(ValueUnit(FloatOf(slot.OfTile().largest_value)));
+  const float inverse = 1 / unit;
+  const auto of_row = [&](int channel) {
+    std::array<float, kDirections> components;
+    for (int i = 0; i < kDirections; ++i)
+      components[i] = wave.directions[i][slot.FirstElement() + channel];
+    return components;
+  };
+  const auto of_lane = [&](int channel, int lane) {
+    return ElementAt(wave.call.values, series.first + lane, channel, true).Value();
+  };
+  float squares[kDirections] = {};
+  for (int half = 0; half < 2; ++half) {
+    float sums[kDirections] = {};
+    ForEachSlice<kDirections, false>(
+        half * (width / 2), half == 0 ? width / 2 : width, active, of_row, of_lane,
+        [&](int, int count, const Slice<kDirections>& slice) {
+          for (int channel = 0; channel < count; ++channel) {
+            const float value = slice.of_lanes[channel][Lane()];
+            LASTBIT_UNROLL
+            for (int i = 0; i < kDirections; ++i) {
+              const float component = slice.of_rows[i][WarpInBlock()][channel];
+              sums[i] = std::fma(component, value, sums[i]);
+              if (kDirections == 1) continue;
+              squares[i] = std::fma(component * unit * (component * unit),
+                                    value * inverse * (value * inverse), squares[i]);
+            }
+          }
+        });
+    for (int i = 0; i < kDirections && active; ++i)
+      wave.projected[3 * i + half][series.Pair()] = sums[i];
+  }
+  for (int i = 0; i < kDirections && kDirections > 1 && active; ++i)
+    wave.projected[3 * i + 2][series.Pair()] = squares[i];
+}
+
+LASTBIT_KERNEL(ProjectOnError, kTileThreads, 1) { Project<1>(wave); }
+LASTBIT_KERNEL(ProjectOnProbes, kTileThreads, 1) { Project<kTrends>(wave); }
+
+inline Projected ProjectedAt(const Wave& wave, int direction, int64_t pair,
+                             const Centres& centres) {
+  return {wave.projected[3 * direction][pair], wave.projected[3 * direction + 1][pair],
+          static_cast<float>(centres.halves[0]), static_cast<float>(centres.halves[1])};
+}
+
+}  // namespace lastbit::cuda

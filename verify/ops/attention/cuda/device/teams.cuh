@@ -1,0 +1,94 @@
+// Sums over a warp or a block. Each is taken in a fixed order, so results never vary.
+#pragma once
+
+#include <bit>
+
+#include "verify/ops/attention/cuda/device/wave.h"
+
+namespace lastbit::cuda {
+
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T at[kCount];
+};
+
+inline int Lane() { return ThreadIndex() % kWarp; }
+inline int WarpInBlock() { return ThreadIndex() / kWarp; }
+// These two are for blocks of kThreads.
+inline int WarpInGrid() { return BlockIndex() * (kThreads / kWarp) + WarpInBlock(); }
+inline int ThreadInGrid() { return BlockIndex() * kThreads + ThreadIndex(); }
+
+template <typename T>
+void AddDoubles(T& sums, const T& terms) {
+  static_assert(sizeof(T) % sizeof(double) == 0);
+  LASTBIT_UNROLL
+  for (size_t i = 0; i < sizeof(T) / sizeof(double); ++i) {
+    reinterpret_cast<double*>(&sums)[i] += reinterpret_cast<const double*>(&terms)[i];
+  }
+}
+
+// `join(mine, theirs)` must be commutative, so that every lane ends with the same.
+template <typename T, typename Join>
+void JoinLanes(T& value, const Join& join) {
+  LASTBIT_UNROLL
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    join(value, Shuffle(value, Lane() ^ distance));
+  }
+}
+
+inline float WarpSum(float value) {
+  JoinLanes(value, [](float& mine, float theirs) { mine += theirs; });
+  return value;
+}
+
+// As OneThread.
+struct Warp {
+  static constexpr int kSize = kWarp;
+  static int Rank() { return Lane(); }
+  template <typename... Sums>
+  static void Sum(Sums&... sums) {
+    (JoinLanes(sums, [](Sums& mine, const Sums& theirs) { AddDoubles(mine, theirs); }), ...);
+  }
+  template <typename Found>
+  static void Merge(Found& found) {
+    JoinLanes(found, [](Found& mine, const Found& theirs) { mine.Merge(theirs); });
+  }
+  static void Sync() { SyncWarp(); }
+};
+
+// Every thread of a block of `kSize` gets the result. It is also a barrier.
+template <int kSize, typename T, typename Join>
+void JoinBlock(T& value, const Join& join) {
+  auto& warps = Shared<Pack<T, kSize / kWarp>>();
+  JoinLanes(value, join);
+  if (Lane() == 0) warps.at[WarpInBlock()] = value;
+  SyncBlock();
+  value = warps.at[0];
+  for (int warp = 1; warp < kSize / kWarp; ++warp) join(value, warps.at[warp]);
+  SyncBlock();
+}
+
+template <int kSize, typename T>
+void BlockSum(T& sums) {
+  JoinBlock<kSize>(sums, [](T& mine, const T& theirs) { AddDoubles(mine, theirs); });
+}
+
+// Each lane adds a size to its class, in a table of the warp's own in shared memory. One lane takes
+// the class's sum out of the table; lanes that find it taken add their sizes to that lane's.
+inline void AddToClass(float* sums, int tie_class, float size) {
+  const bool adds = size > 0;
+  const float before = adds ? AtomicExchange(&sums[tie_class], -1) : 0;
+  float added = size;
+  for (uint32_t crowded = Ballot(before < 0); crowded != 0;) {
+    const int common = Shuffle(tie_class, 31 - std::countl_zero(crowded));
+    const bool member = adds && tie_class == common;
+    const float together = WarpSum(member ? size : 0);
+    added = member ? together : added;
+    crowded &= ~Ballot(member);
+  }
+  SyncWarp();
+  if (adds && !(before < 0)) sums[tie_class] = before + added;
+  SyncWarp();
+}
+
+}  // namespace lastbit::cuda

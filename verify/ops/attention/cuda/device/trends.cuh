@@ -1,0 +1,183 @@
+// The tests of gain and scale: the fits of pools, and the budgets of the rows that need one.
+#pragma once
+
+#include "verify/ops/attention/cuda/device/series.cuh"
+
+namespace lastbit::cuda {
+
+// A block for each request, and then one for each head.
+LASTBIT_KERNEL(SumPools, kWideThreads, 1) {
+  const Call& call = wave.call;
+  const bool is_head = BlockIndex() >= call.request_count;
+  const int64_t first =
+      is_head ? BlockIndex() - call.request_count : call.requests[BlockIndex()].first_row;
+  const int64_t rows = is_head ? call.tokens : call.requests[BlockIndex()].rows;
+  const int64_t stride = is_head ? call.heads : 1;
+  TrendFits sums;
+  for (int64_t i = ThreadIndex(); i < rows; i += kWideThreads) {
+    const auto own = Load<Pack<TrendFits, 1>>(wave.row_fits + first + i * stride);
+    AddFits(own.at[0], sums);
+  }
+  BlockSum<kWideThreads>(sums);
+  if (ThreadIndex() == 0) wave.pool_fits[BlockIndex()] = sums;
+}
+
+// A warp for each slot.
+LASTBIT_KERNEL(NormalizeProbes, kThreads, 4) {
+  const RowSlot slot(wave, WarpInGrid());
+  if (!slot.IsWanted()) return;
+  const double unit = ValueUnit(slot.State().sums.largest_value);
+  const int64_t first = slot.FirstElement() + Lane();
+  const int64_t end = slot.FirstElement() + wave.call.width;
+  for (int trend = 0; trend < kTrends; ++trend) {
+    float* components = wave.directions[trend];
+    double squares = 0;
+    for (int64_t i = first; i < end; i += kWarp) squares += double{components[i]} * components[i];
+    Warp::Sum(squares);
+    const double inverse = 1 / std::sqrt(squares);
+    for (int64_t i = first; i < end; i += kWarp) {
+      const double probe = wave.probes[trend][i] =
+          std::isnormal(squares) ? components[i] * inverse : 0;
+      components[i] = static_cast<float>(probe / unit);
+    }
+  }
+}
+
+// What the warps of a block share while they replay one row.
+struct TrendRoom {
+  KeyReplays<1> replays;
+  std::array<KeyTrendSums, 2> sums;  // Of each of the first two warps.
+  std::array<Centres, kTrends> centres;
+  RowTrendBudgets budgets;
+
+  // Of the present block of keys.
+  BlockTerms<1> terms;
+  float weights[kBlockKeys];
+  float tops[kBlockKeys];
+  float rests[kBlockKeys];
+  float significands[kDivisors][kBlockKeys];
+  float counted[kDivisors][kBlockKeys];
+};
+
+inline void StartReplays(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
+  for (size_t i = ThreadIndex(); i < sizeof room / sizeof(uint32_t); i += kTrendThreads) {
+    reinterpret_cast<uint32_t*>(&room)[i] = 0;
+  }
+  SyncBlock();
+  const RowState& state = slot.State();
+  if (WarpInBlock() < kTrends) {
+    const float* components = wave.directions[WarpInBlock()] + slot.FirstElement();
+    const Centres centres = CentresOf(WaveRow(wave, slot), [&](int i) { return components[i]; });
+    if (Lane() == 0) room.centres[WarpInBlock()] = centres;
+  } else if (WarpInBlock() == kTrends) {
+    if (Lane() == 0) {
+      room.replays.rounding.SetFormat(wave.precision.weights);
+      room.replays.rounding.SetRow(0, state.sums.key_lse, state.largest_weight);
+      room.replays.underflow.SetFormat(wave.precision);
+    }
+    SyncWarp();
+    static_assert(UnderflowReplay<1>::kLevels == kWarp);
+    room.replays.underflow.SetLevel(Lane(), 0, state.rules.SubnormalBelow(0), state.largest_weight);
+  }
+  SyncBlock();
+}
+
+inline void AddKey(const Wave& wave, const RowSlot& slot, int position, TrendRoom& room,
+                   KeyTrendSums& sums) {
+  const int64_t first = slot.FirstPair();
+  const int64_t pair = first + position;
+  const int key = position % kBlockKeys;
+  const WaveRow row(wave, slot);
+  const ProjectedKey projected = {
+      wave.key_errors[pair],
+      {ProjectedAt(wave, 0, pair, room.centres[0]), ProjectedAt(wave, 1, pair, room.centres[1])},
+      {wave.projected[2][pair], wave.projected[5][pair]}};
+  sums.AddShifts(row, projected, wave.chops != nullptr ? wave.chops[pair] : KeyChops<1>(), 0,
+                 wave.call.ruled ? wave.cap_slopes[pair] : 1);
+  sums.AddRoundings(row, projected, key, room.terms);
+
+  const float weight = room.weights[key] = room.tops[key] = projected.error.weight;
+  room.rests[key] = 0;
+  // A key of no weight counts for nothing, so no run of zeros is searched twice.
+  float before = weight > 0 ? 0 : 1;
+  for (int64_t i = pair - 1; before == 0; --i) before = i < first ? 1 : wave.key_errors[i].weight;
+  for (int divisor = 0; divisor < kDivisors; ++divisor) {
+    room.replays.rounding.Divide(divisor, 0, weight, before, room.significands[divisor][key],
+                                 room.counted[divisor][key]);
+  }
+}
+
+// Two warps take the phases of rounding, two the trials of underflow, and the last the rest.
+inline void ReplayBlock(const Wave& wave, int first, TrendRoom& room, Swallowed<1>& swallowed) {
+  static_assert(kDivisors * kPhases == 2 * kWarp);
+  KeyReplays<1>& replays = room.replays;
+  if (WarpInBlock() < 2) {
+    const int divisor = ThreadIndex() / kPhases;
+    replays.rounding.AddPhase(divisor, ThreadIndex() % kPhases, kBlockKeys,
+                              room.significands[divisor], room.counted[divisor],
+                              room.terms.amplitudes);
+  } else if (WarpInBlock() < 4) {
+    const int trial = ThreadIndex() - 2 * kWarp;
+    if (trial < replays.underflow.Trials())
+      replays.underflow.AddTrial(trial, kBlockKeys, room.weights, room.terms.projected);
+  } else {
+    if (Lane() < kReplays) replays.AddWalk(Lane(), first, kBlockKeys, room.weights, room.terms);
+    const auto u = static_cast<float>(wave.precision.out_format.UnitRoundoff());
+    AddSwallowed<1, Warp>(room.tops, room.rests, room.terms.sizes, u, swallowed);
+  }
+}
+
+inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
+  KeyTrendSums sums;
+  Swallowed<1> swallowed = {};
+  for (int first = 0; first < slot.Tile().length; first += kBlockKeys) {
+    if (ThreadIndex() < kBlockKeys) AddKey(wave, slot, first + ThreadIndex(), room, sums);
+    SyncBlock();
+    ReplayBlock(wave, first, room, swallowed);
+    SyncBlock();
+  }
+  if (WarpInBlock() < 2) {
+    Warp::Sum(sums);
+    if (Lane() == 0) room.sums[WarpInBlock()] = sums;
+  } else if (WarpInBlock() == 4) {
+    for (int i = 0; i < kSplitLengths * kReplays; ++i) {
+      const float sum = WarpSum(swallowed[i / kReplays][i % kReplays][0]);
+      if (Lane() == 0) room.replays.swallowed[i / kReplays][i % kReplays][0] = sum;
+    }
+  }
+  SyncBlock();
+  if (ThreadIndex() == 0) AddDoubles(room.sums[0], room.sums[1]);
+  SyncBlock();
+}
+
+// A block for each slot.
+LASTBIT_KERNEL(BudgetTrends, kTrendThreads, 2) {
+  const RowSlot slot(wave, BlockIndex());
+  if (!slot.IsWanted()) return;
+  auto& room = Shared<TrendRoom>();
+  StartReplays(wave, slot, room);
+  ReplayRow(wave, slot, room);
+  const int trend = WarpInBlock();
+  if (trend >= kTrends) return;
+
+  const WaveRow row(wave, slot);
+  const float* components = wave.directions[trend] + slot.FirstElement();
+  const double* probe = wave.probes[trend] + slot.FirstElement();
+  TrendBudget& budget = room.budgets[trend];
+  const double coherent = Coherent(
+      row, [&](int i) { return components[i]; }, room.sums[0].shifted[trend]);
+  if (Lane() == 0) SetKeyTrend(row, room.sums[0], room.replays, 0, trend, coherent, budget);
+  SyncWarp();
+  FinishTrend(
+      row, trend, [&](int i) { return probe[i]; }, budget);
+  SyncWarp();
+  const WaveTile& tile = slot.Tile();
+  const int index =
+      tile.first_wanted + std::popcount(tile.wanted & ((1U << slot.LaneInTile()) - 1));
+  auto* to = reinterpret_cast<double*>(&wave.trend_budgets[index][trend]);
+  for (size_t i = Lane(); i < sizeof budget / sizeof(double); i += kWarp) {
+    to[i] = reinterpret_cast<const double*>(&budget)[i];
+  }
+}
+
+}  // namespace lastbit::cuda

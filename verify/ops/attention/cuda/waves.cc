@@ -1,0 +1,322 @@
+#include "verify/ops/attention/cuda/waves.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "emulator/case/arrays.h"
+#include "support/interrupt.h"
+
+namespace lastbit::cuda {
+namespace {
+
+constexpr size_t kMostWaveBytes = size_t{512} << 20;
+constexpr int64_t kArrayAlignment = 256;
+
+// Long enough to be worth writing out their sums, and short enough to give every processor some.
+// The matrix unit's fp32 sums of 1024 terms stay well within kEvaluationError.
+int ChunkLength(std::span<const WantedRows> tiles, int padded_width) {
+  constexpr int64_t kAmpleWarps = 4096;
+  int64_t positions = 0;
+  for (const WantedRows& wanted : tiles) positions += wanted.tile->length;
+  const int64_t even = positions * (padded_width / kMeanChannels) / kAmpleWarps;
+  return static_cast<int>(
+      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(even, 128, 1024))));
+}
+
+void AddChunks(const RowTile& tile, std::span<const int64_t> split_starts, int length,
+               std::vector<Chunk>& chunks) {
+  int begin = 0;
+  for (size_t split = 0; split <= split_starts.size(); ++split) {
+    const auto end = static_cast<int>(split < split_starts.size()
+                                          ? std::min(split_starts[split] - tile.origin, tile.length)
+                                          : tile.length);
+    for (; begin < end; begin = chunks.back().end) {
+      chunks.push_back({0, begin, std::min(begin + length, end), begin + length >= end});
+    }
+  }
+}
+
+// Its places in the wave's arrays are left at zero.
+WaveTile Described(const WantedRows& wanted) {
+  const RowTile& tile = *wanted.tile;
+  WaveTile own = {};
+  std::ranges::copy(tile.rows, own.rows.begin());
+  std::ranges::copy(tile.first, own.first.begin());
+  std::ranges::copy(tile.visible, own.visible.begin());
+  own.wanted = wanted.lanes;
+  own.request = static_cast<int>(tile.request);
+  own.kv_head = tile.kv_head;
+  own.size = tile.size;
+  own.origin = static_cast<int>(tile.origin);
+  own.start = static_cast<int>(tile.start);
+  own.length = static_cast<int>(tile.length);
+  own.padded = static_cast<int>(CeilDivide(tile.length, kBlockKeys) * kBlockKeys);
+  return own;
+}
+
+// The ending of the kernels that can read an operand.
+std::string ReadingOf(const Operand& operand, const Precision& precision) {
+  const auto all_are = [&](const Format& format) {
+    return std::all_of(
+        operand.parts.begin(), operand.parts.begin() + operand.count, [&](const Part& part) {
+          return part.aligned && !part.scaled && part.width % 8 == 0 &&
+                 part.codes.bits == format.Bits() && part.codes.max_code == format.MaxCode();
+        });
+  };
+  if (all_are(kBf16) && precision.flush_below == 0) return "Bf16";
+  return all_are(kFp16) ? "Fp16" : "Any";
+}
+
+}  // namespace
+
+Waves::Waves(const DeviceCall& call, std::span<const WantedRows> tiles, const Standard& standard,
+             Job job)
+    : call_(call), job_(job) {
+  const AttentionProblem& problem = call.Problem();
+  const Gpu& gpu = call.Device();
+  wave_.call = call.Under(standard.form);
+  wave_.precision = PrecisionOf(standard.contract, problem);
+  wave_.output_rules = OutputRulesOf(problem, call.Outputs(), standard.contract);
+  wave_.method = job == Job::kElements    ? MethodOf(standard.tier, standard.contract, problem)
+                 : job == Job::kReference ? BudgetMethod::kWorstCase
+                                          : BudgetMethod::kMeasured;
+  wave_.tests_elements = job == Job::kElements;
+  keeps_partials_ = wave_.method != BudgetMethod::kWorstCase && wave_.precision.narrows_partials &&
+                    std::ranges::any_of(problem.requests, [](const Request& request) {
+                      return request.split_starts.size() > 1;
+                    });
+
+  std::vector<WaveTile> planned;
+  std::vector<Chunk> chunks;
+  for (size_t most = kMostWaveBytes; !room_;) {
+    Plan(tiles, most, planned, chunks);
+    size_t bytes = 0;
+    int64_t summaries = 0;
+    for (const Extent& extent : extents_) {
+      bytes = std::max(bytes, LayOut(extent, nullptr));
+      summaries += CeilDivide(extent.tiles * kTileRows, kSummaryRows);
+    }
+    tiles_.emplace(gpu, planned.size());
+    chunks_.emplace(gpu, chunks.size());
+    states_.emplace(gpu, planned.size());
+    summaries_.emplace(gpu, summaries);
+    try {
+      room_.emplace(gpu, bytes);
+    } catch (const OutOfGpuMemory&) {
+      if (bytes > 2 * most) throw;  // One tile takes that much.
+      most = std::min(bytes, most) / 2;
+    }
+  }
+  tiles_->Upload(planned);
+  chunks_->Upload(chunks);
+  states_->Clear();
+}
+
+void Waves::Plan(std::span<const WantedRows> tiles, size_t most_bytes,
+                 std::vector<WaveTile>& planned, std::vector<Chunk>& chunks) {
+  Extent costs;
+  for (const auto count : kCounts) {
+    Extent many;
+    many.*count = kArrayAlignment;
+    costs.*count = CeilDivide(static_cast<int64_t>(LayOut(many, nullptr)), kArrayAlignment);
+  }
+  const int chunk_length = ChunkLength(tiles, wave_.call.padded_width);
+  planned.clear();
+  planned.reserve(tiles.size());
+  chunks.clear();
+  extents_.clear();
+  size_t bytes = 0;
+  for (const WantedRows& wanted : tiles) {
+    const size_t first_chunk = chunks.size();
+    AddChunks(*wanted.tile, call_.Problem().requests[wanted.tile->request].split_starts,
+              chunk_length, chunks);
+    WaveTile& tile = planned.emplace_back(Described(wanted));
+    tile.chunks = static_cast<int>(chunks.size() - first_chunk);
+    const int64_t rows = tile.size;
+    const Extent own = {1,
+                        tile.chunks,
+                        tile.padded,
+                        rows * tile.padded,
+                        rows * tile.chunks * wave_.call.padded_width,
+                        rows * wave_.call.width,
+                        std::popcount(tile.wanted)};
+    size_t own_bytes = 0;
+    for (const auto count : kCounts) own_bytes += own.*count * costs.*count;
+    if (extents_.empty() || bytes + own_bytes > most_bytes) {
+      extents_.emplace_back();
+      bytes = 0;
+    }
+    Extent& extent = extents_.back();
+    for (Chunk& chunk : std::span(chunks).subspan(first_chunk))
+      chunk.tile = static_cast<int>(extent.tiles);
+    tile.first_chunk = static_cast<int>(extent.chunks);
+    tile.first_position = static_cast<int>(extent.positions);
+    tile.first_pair = extent.pairs;
+    tile.first_partial = extent.partials;
+    tile.first_element = extent.elements;
+    tile.first_wanted = static_cast<int>(extent.wanted);
+    for (const auto count : kCounts) extent.*count += own.*count;
+    bytes += own_bytes;
+  }
+}
+
+// Points the wave's arrays into the memory from `start` on, if that is given. Returns their size.
+size_t Waves::LayOut(const Extent& extent, std::byte* start) {
+  size_t bytes = 0;
+  const auto take = [&]<typename T>(T*& array, int64_t size, bool needed = true) {
+    array = needed && start != nullptr ? reinterpret_cast<T*>(start + bytes) : nullptr;
+    if (needed) bytes += CeilDivide(size * int64_t{sizeof(T)}, kArrayAlignment) * kArrayAlignment;
+  };
+  Wave& wave = wave_;
+  const bool budgets = job_ != Job::kReference;
+  const bool ties = wave.method != BudgetMethod::kWorstCase;
+  const bool measured = wave.method == BudgetMethod::kMeasured;
+  const bool trends = job_ == Job::kTrends;
+  const bool chops = measured && wave.precision.narrow_scores;
+  const bool flushes = wave.precision.flush_below > 0;
+  const int64_t slots = extent.tiles * kTileRows;
+
+  take(wave.tile_of_block, extent.positions / kBlockKeys);
+  for (Operand* operand : {&wave.call.keys, &wave.call.values}) {
+    for (Part& part : operand->parts) {
+      take(part.rows, extent.positions, part.stored != nullptr);
+      take(part.scales, extent.positions, part.stored_scales != nullptr);
+    }
+  }
+  take(wave.row_states, slots);
+  take(wave.queries, slots * wave.call.key_steps * kStepElements);
+  take(wave.query_sizes, slots * wave.call.key_steps * kStepElements);
+  take(wave.unit_queries, slots * wave.precision.qk_width, chops);
+
+  take(wave.scores, extent.pairs);
+  take(wave.magnitudes, extent.pairs);
+  take(wave.flushable, extent.pairs, flushes);
+  take(wave.tilts, extent.pairs, wave.call.ruled);
+  take(wave.cap_slopes, extent.pairs, wave.call.ruled);
+  take(wave.score_errors, extent.pairs, wave.call.ruled);
+  take(wave.chop_reaches, extent.pairs, chops);
+  take(wave.chops, extent.pairs, chops && trends);
+  take(wave.weights, extent.pairs, trends);
+  if (!trends) wave.weights = wave.scores;
+  wave.keywise = wave.magnitudes;
+  take(wave.narrow_weights, extent.pairs);
+  take(wave.tied, extent.pairs, ties);
+  take(wave.tilted, extent.pairs, ties);
+  take(wave.key_errors, extent.pairs, measured);
+  for (int i = 0; i < std::ssize(wave.projected); ++i)
+    take(wave.projected[i], extent.pairs, trends || (measured && i < 2));
+
+  take(wave.chunk_means, extent.partials);
+  const std::array sizes = {budgets, budgets, ties, ties, budgets && flushes};
+  for (size_t i = 0; i < sizes.size(); ++i) take(wave.chunk_sizes[i], extent.partials, sizes[i]);
+  take(wave.chunk_weights, extent.chunks * kTileRows, keeps_partials_);
+
+  for (double*& sums : wave.sums) take(sums, extent.elements, budgets);
+  take(wave.chains, extent.elements, measured);
+  take(wave.allowances, extent.elements, budgets);
+  take(wave.errors, extent.elements, budgets);
+  take(wave.stored, extent.elements, budgets);
+  for (double*& probe : wave.probes) take(probe, extent.elements, trends);
+  take(wave.directions[0], extent.elements, measured);
+  take(wave.directions[1], extent.elements, trends);
+  take(wave.trend_budgets, extent.wanted, trends);
+  return bytes;
+}
+
+void Waves::ForEach(const std::function<void()>& finish, const Execution& execution) {
+  // The host runs no further ahead than this, so that it can report progress and be interrupted.
+  constexpr size_t kWavesAhead = 32;
+  wave_.tiles = tiles_->Start();
+  wave_.chunks = chunks_->Start();
+  wave_.tile_states = states_->Start();
+  wave_.summaries = summaries_->Start();
+  for (size_t i = 0; i < extents_.size(); ++i) {
+    if (i % kWavesAhead == kWavesAhead - 1) {
+      call_.Device().Fetch(nullptr, {});
+      if (execution.progress)
+        execution.progress(static_cast<double>(i) / static_cast<double>(extents_.size()));
+    }
+    ThrowIfInterrupted();
+    const Extent& extent = extents_[i];
+    LayOut(extent, room_->Start());
+    wave_.tile_count = static_cast<int>(extent.tiles);
+    wave_.chunk_count = static_cast<int>(extent.chunks);
+    wave_.positions = static_cast<int>(extent.positions);
+    wanted_ = extent.wanted;
+    Weigh();
+    SumMeans();
+    finish();
+    wave_.first_tile += extent.tiles;
+    wave_.tiles += extent.tiles;
+    wave_.tile_states += extent.tiles;
+    wave_.chunks += extent.chunks;
+  }
+}
+
+void Waves::Launch(const std::string& kernel, int64_t blocks, int threads) const {
+  call_.Device().Launch(kernel.c_str(), blocks, threads, &wave_);
+}
+
+void Waves::LaunchBlockForEachSlot(const char* kernel, int threads) const {
+  Launch(kernel, Slots(), threads);
+}
+
+void Waves::LaunchWarpForEachSlot(const char* kernel) const {
+  Launch(kernel, Slots() * kWarp / kThreads);
+}
+
+void Waves::Weigh() const {
+  Launch("LocateKeys", wave_.chunk_count);
+  LaunchWarpForEachSlot("ReadQueries");
+  Launch("Score" + ReadingOf(wave_.call.keys, wave_.precision),
+         CeilDivide(wave_.positions, kThreads));
+  Launch("StartRows", CeilDivide(Slots(), kThreads));
+  if (wave_.chop_reaches != nullptr) Launch("MeasureChops", wave_.positions / kWarp, kTileThreads);
+  if (wave_.call.ruled || wave_.call.mask.entries != nullptr) LaunchBlockForEachSlot("ApplyRules");
+  const bool plain = wave_.method != BudgetMethod::kMeasured && !wave_.call.ruled &&
+                     !wave_.precision.ScalesWeights();
+  LaunchBlockForEachSlot(plain ? "WeighPlain" : "WeighAny");
+}
+
+void Waves::SumMeans() const {
+  const int64_t warps = int64_t{wave_.chunk_count} * wave_.call.padded_width / kMeanChannels;
+  Launch("Means" + ReadingOf(wave_.call.values, wave_.precision),
+         CeilDivide(warps * kWarp, kThreads));
+}
+
+void Waves::FindAllowances() const {
+  const int64_t warps = int64_t{wave_.chunk_count} * wave_.call.padded_width / kSizeChannels;
+  Launch("Sizes" + ReadingOf(wave_.call.values, wave_.precision),
+         CeilDivide(warps * kWarp, kThreads));
+  if (keeps_partials_)
+    Launch("SumChunkWeights", int64_t{wave_.chunk_count} * kTileThreads / kThreads);
+  Launch("FinishRows", CeilDivide(Slots(), kThreads));
+  if (wave_.method == BudgetMethod::kMeasured) {
+    Launch("MeasureChains", wave_.tile_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
+  }
+  LaunchBlockForEachSlot("FindAllowances");
+}
+
+void Waves::TestSizes() const {
+  Launch("ProjectOnError", wave_.positions / kWarp, kTileThreads);
+  LaunchBlockForEachSlot("TestSizes", kWarp);
+}
+
+std::vector<RowTrendBudgets> Waves::BudgetTrends() const {
+  Launch("SumProbes", wave_.tile_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
+  LaunchWarpForEachSlot("NormalizeProbes");
+  Launch("ProjectOnProbes", wave_.positions / kWarp, kTileThreads);
+  LaunchBlockForEachSlot("BudgetTrends", kTrendThreads);
+  std::vector<RowTrendBudgets> budgets(wanted_);
+  call_.Device().Fetch(reinterpret_cast<const std::byte*>(wave_.trend_budgets),
+                       std::as_writable_bytes(std::span(budgets)));
+  return budgets;
+}
+
+void Waves::Summarize() {
+  const int64_t blocks = CeilDivide(Slots(), kSummaryRows);
+  Launch("Summarize", blocks);
+  wave_.summaries += blocks;
+}
+
+}  // namespace lastbit::cuda
