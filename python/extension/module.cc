@@ -94,6 +94,15 @@ py::dict FieldsOf(const Calibrated& calibrated) {
                   "report"_a = Decoded(calibrated.report), "toml"_a = Decoded(calibrated.profile));
 }
 
+// Drawing a result's plots takes longer than judging a small call, so it waits until they are
+// shown.
+struct Html {
+  CaseResult result;
+  std::vector<RunFinding> findings;
+
+  py::str Draw() const { return Decoded(HtmlFragment(result, findings)); }
+};
+
 py::dict FieldsOf(const CaseResult& result, std::span<const RunFinding> findings) {
   py::list found;
   for (const RunFinding& one : findings) {
@@ -107,7 +116,7 @@ py::dict FieldsOf(const CaseResult& result, std::span<const RunFinding> findings
                   "dequantization"_a = result.dequantization, "judge"_a = Name(result.judge),
                   "diagnosis"_a = Decoded(result.diagnosis), "message"_a = Decoded(result.summary),
                   "report"_a = Decoded(CaseText(result) + FindingsText(findings)),
-                  "html"_a = Decoded(HtmlFragment(result, findings)), "findings"_a = found,
+                  "html"_a = Html{result, {findings.begin(), findings.end()}}, "findings"_a = found,
                   "row_ratios"_a = TensorOfValues(kFp32, shape, result.row_ratios));
 }
 
@@ -414,6 +423,12 @@ PYBIND11_MODULE(_core, module) {
   BindCases(module);
   BindNumbers(module);
   BindSessions(module);
+  py::class_<Html>(module, "Html", py::module_local())
+      .def("__str__", &Html::Draw)
+      .def("__reduce__", [](const Html& html) {
+        const py::str text = html.Draw();
+        return py::make_tuple(py::type::of(text), py::make_tuple(text));
+      });
   module.def("verify", &Verify);
   module.def("pass_in_place", &VerifyInPlace);
   module.def("load_judge", [](int device, const std::string& nvrtc_folders) {

@@ -69,7 +69,7 @@ class Result:
     row_ratios: Array = field(repr=False, compare=False)
     """The worst ratio of each row, as [tokens, heads]. A row above 1 fails."""
     report: str = field(repr=False)
-    _html: str = field(repr=False, compare=False)
+    _html: object = field(repr=False, compare=False)  # It is drawn when it is made a string.
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -78,7 +78,7 @@ class Result:
         return self.report
 
     def _repr_html_(self) -> str:
-        return self._html
+        return str(self._html)
 
 
 def result_of(fields: dict[str, Any]) -> Result:

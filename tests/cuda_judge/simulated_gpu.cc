@@ -1,12 +1,11 @@
 #include "tests/cuda_judge/simulated_gpu.h"
 
-#include <gtest/gtest.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
-#include <map>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -22,16 +21,6 @@ constexpr size_t kGuardBytes = 256;
 constexpr std::byte kUndefined{0xFF};
 
 enum class Stop { kExchange, kBarrier, kFinished };
-
-struct Kernel {
-  int threads;
-  std::function<void(const void*)> body;
-};
-
-std::map<std::string, Kernel>& Kernels() {
-  static std::map<std::string, Kernel> kernels;
-  return kernels;
-}
 
 // The compiler's own jumps keep five words. Unlike swapcontext, they make no system call.
 using Place = std::array<void*, 5>;
@@ -49,7 +38,7 @@ class Fibers {
     return fibers;
   }
 
-  void RunBlock(const Kernel& kernel, const void* argument, int index) {
+  void RunBlock(const SimulatedKernel& kernel, const void* argument, int index) {
     while (std::ssize(threads_) < kernel.threads) AddThread();
     kernel_ = &kernel;
     argument_ = argument;
@@ -119,7 +108,7 @@ class Fibers {
 
   std::vector<Thread> threads_;
   Place scheduler_ = {};
-  const Kernel* kernel_ = nullptr;
+  const SimulatedKernel* kernel_ = nullptr;
   const void* argument_ = nullptr;
   alignas(16) std::array<std::array<std::byte, kWarp * kExchangeBytes>, 2> tables_ = {};
   int turn_ = 0;
@@ -134,7 +123,8 @@ std::shared_ptr<std::byte> SimulatedGpu::Allocate(size_t bytes) const {
   auto* start = static_cast<std::byte*>(operator new(bytes + kGuardBytes, kAlignment));
   std::fill_n(start, bytes + kGuardBytes, kUndefined);
   return {start, [bytes](std::byte* own) {
-            EXPECT_EQ(std::count(own + bytes, own + bytes + kGuardBytes, kUndefined), kGuardBytes);
+            if (std::count(own + bytes, own + bytes + kGuardBytes, kUndefined) != kGuardBytes)
+              std::abort();
             operator delete(own, kAlignment);
           }};
 }
@@ -153,14 +143,10 @@ void SimulatedGpu::Fetch(const std::byte* from, std::span<std::byte> to) const {
 
 void SimulatedGpu::Launch(const char* kernel, int64_t blocks, int threads,
                           const void* argument) const {
-  const Kernel& found = Kernels().at(kernel);
+  const SimulatedKernel& found = SimulatedKernels().at(kernel);
   if (found.threads != threads)
     throw std::logic_error(Text("{} is not for {} threads", kernel, threads));
   for (int block = 0; block < blocks; ++block) Fibers::All().RunBlock(found, argument, block);
-}
-
-bool AddSimulatedKernel(const char* name, int threads, std::function<void(const void*)> body) {
-  return Kernels().try_emplace(name, Kernel{threads, std::move(body)}).second;
 }
 
 int SimulatedThread() { return Fibers::All().current; }

@@ -4,8 +4,9 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <memory>
+#include <string>
 
 #include "support/gpu.h"
 
@@ -30,8 +31,13 @@ class SimulatedGpu final : public Gpu {
   mutable size_t largest_given_ = 0;
 };
 
-// For simulated_kernels.cc.
-bool AddSimulatedKernel(const char* name, int threads, std::function<void(const void*)> body);
+struct SimulatedKernel {
+  int threads;
+  void (*body)(const void* argument);
+};
+std::map<std::string, SimulatedKernel>& SimulatedKernels();
+
+// For the kernels.
 int SimulatedThread();
 int SimulatedBlock();
 // Each warp runs all the way to the next barrier before another starts, and each lane to the next

@@ -9,15 +9,24 @@
 #include "numerics/format.h"
 #include "tests/cuda_judge/simulated_gpu.h"
 
-#define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                                 \
-  static void Run##name(const Wave& wave);                                                   \
-  inline const bool kHas##name = test::AddSimulatedKernel(                                   \
-      #name, threads, [](const void* wave) { Run##name(*static_cast<const Wave*>(wave)); }); \
+#define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                                   \
+  static void Run##name(const Wave& wave);                                                     \
+  inline const bool kHas##name = Register(                                                     \
+      #name, {threads, [](const void* wave) { Run##name(*static_cast<const Wave*>(wave)); }}); \
   static void Run##name(const Wave& wave)
 #define LASTBIT_UNROLL
 
+std::map<std::string, lastbit::test::SimulatedKernel>& lastbit::test::SimulatedKernels() {
+  static std::map<std::string, SimulatedKernel> kernels;
+  return kernels;
+}
+
 namespace lastbit::cuda {
 namespace {
+
+bool Register(const char* name, test::SimulatedKernel kernel) {
+  return test::SimulatedKernels().emplace(name, kernel).second;
+}
 
 int ThreadIndex() { return test::SimulatedThread(); }
 int BlockIndex() { return test::SimulatedBlock(); }
