@@ -2,7 +2,8 @@
 
 PyTorch computes the reference and the budget of vLLM's sink tests, and compares. It is tried with
 several sizes of batch, and its best time counts. A causal prefill skips the keys that no query of
-its batch sees. lastbit is timed as the whole call, at the tier `tight`.
+its batch sees; the plainer reference, with one whole matrix of scores, is timed too. lastbit is
+timed as the whole call, at the tier `tight`.
 """
 
 import argparse
@@ -205,19 +206,19 @@ def main() -> None:
         peak = peak_bytes(partial(median_seconds, partial(lastbit_passes, fields), 1))
         seconds = median_seconds(partial(lastbit_passes, fields), 1)
         print(f"A causal prefill of 32768 tokens takes {seconds:.2f} s and {peak / 1e6:.0f} MB")
-    print(f"{'work':12} {'PyTorch ms':>10} {'lastbit ms':>10} {'ratio':>6} {'of the limit':>12}")
+    print("work         lastbit ms  of the limit  PyTorch ms   ratio  whole matrix   ratio")
     for name in (name for name in arguments.only if name in WORK):
         work = WORK[name]
         fields = inputs_of(work)
         fields["out"] = kernel_output(work, fields)
+        peer = partial(pytorch_passes, work, fields)
         sizes = (256, 512, 1024) if work.prefill else (8, 32, 256)
-        peer = min(
-            median_seconds(partial(pytorch_passes, work, fields, size), arguments.turns)
-            for size in sizes
-        )
+        peers = [min(median_seconds(partial(peer, size), arguments.turns) for size in sizes)]
+        if work.prefill:
+            peers.append(median_seconds(partial(peer, work.keys), arguments.turns))
         ours = median_seconds(partial(lastbit_passes, fields), arguments.turns)
-        share = work.least_seconds() / ours
-        print(f"{name:12} {1e3 * peer:10.2f} {1e3 * ours:10.2f} {peer / ours:6.2f} {share:12.0%}")
+        ratios = "".join(f"{1e3 * seconds:13.2f} {seconds / ours:7.2f}" for seconds in peers)
+        print(f"{name:12} {1e3 * ours:10.2f} {work.least_seconds() / ours:12.0%}{ratios}")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,10 @@ class Gpu {
   virtual void Fetch(const std::byte* from, std::span<std::byte> to) const = 0;
   virtual void Launch(const char* kernel, int64_t blocks, int threads,
                       const void* argument) const = 0;
+
+  // Another stream, whose work follows all that this one has been given. Once it is let go, this
+  // one's further work follows its own.
+  virtual std::unique_ptr<Gpu> Beside() const = 0;
 };
 
 }  // namespace lastbit

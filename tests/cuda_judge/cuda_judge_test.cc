@@ -94,7 +94,7 @@ void CompareSmallCallsInPlace(const Gpu& gpu) {
 }
 
 TEST(SimulatedCudaJudge, AgreesWithTheCpuOnHostileCalls) {
-  CompareDrawnCalls(SimulatedGpu(), 40, 200, 1);
+  CompareDrawnCalls(SimulatedGpu(), 32, 200, 1);
 }
 
 TEST(SimulatedCudaJudge, ReadsEveryLayoutInPlace) { CompareSmallCallsInPlace(SimulatedGpu()); }

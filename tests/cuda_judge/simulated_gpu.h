@@ -24,6 +24,8 @@ class SimulatedGpu final : public Gpu {
   void Fetch(const std::byte* from, std::span<std::byte> to) const override;
   void Launch(const char* kernel, int64_t blocks, int threads, const void* argument) const override;
 
+  std::unique_ptr<Gpu> Beside() const override { return std::make_unique<SimulatedGpu>(); }
+
   size_t LargestGiven() const { return largest_given_; }
 
  private:

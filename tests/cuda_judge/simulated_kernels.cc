@@ -14,6 +14,7 @@
   inline const bool kHas##name = Register(                                                     \
       #name, {threads, [](const void* wave) { Run##name(*static_cast<const Wave*>(wave)); }}); \
   static void Run##name(const Wave& wave)
+#define LASTBIT_CONSTANT inline const
 #define LASTBIT_UNROLL
 
 std::map<std::string, lastbit::test::SimulatedKernel>& lastbit::test::SimulatedKernels() {
@@ -50,6 +51,9 @@ void Store(void* to, const T& value) {
   *static_cast<T*>(to) = value;
 }
 
+void Prefetch(const void*) {}
+float RoughQuotient(float dividend, float divisor) { return dividend / divisor; }
+
 // Every lane's own.
 template <typename T>
 class Exchanged {
@@ -82,6 +86,10 @@ uint32_t WarpMax(uint32_t value) {
   const Exchanged<uint32_t> values(value);
   for (int lane = 0; lane < 32; ++lane) value = std::max(value, values[lane]);
   return value;
+}
+
+uint32_t LargerHalves(uint32_t a, uint32_t b) {
+  return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xFFFF, b & 0xFFFF);
 }
 
 void AtomicAdd(uint32_t* to, uint32_t value) { *to += value; }

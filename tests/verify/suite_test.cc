@@ -129,7 +129,8 @@ TEST(Suite, RaisesNoFalseAlarmOnRandomRecipes) {
   int judged = 0;
   for (const Abilities& abilities : {Plain(), Everything(), Expanded()}) {
     for (const Trial& trial : AttentionSuite(abilities, {}, size, random.Bits())) {
-      if (!trial.make || (seed == nullptr && !random.Chance(0.25))) continue;
+      if (!trial.make || trial.needs_cuda_judge) continue;
+      if (seed == nullptr && !random.Chance(0.25)) continue;
       const Case call = trial.make().back();
       Recipe recipe = RandomRecipe(random);
       const AttentionProblem problem = ResolveAttention(call, {});

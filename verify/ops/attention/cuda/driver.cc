@@ -67,8 +67,11 @@ class JudgeContext {
   // Leaves the thread with the context that it had.
   template <typename... Arguments>
   int TryInContext(const char* function, Arguments... arguments) const {
+    constexpr int kNotFound = 500;
+    const auto call = driver_.Find<int(Arguments...)>(function);
+    if (call == nullptr) return kNotFound;
     if (const int status = push_(context_); status != 0) return status;
-    const int status = driver_.Require<int(Arguments...)>(function)(arguments...);
+    const int status = call(arguments...);
     void* popped = nullptr;
     pop_(&popped);
     return status;
@@ -104,7 +107,7 @@ class JudgeContext {
   std::map<std::string, void*> kernels_;
 };
 
-class JudgeStream final : public Gpu {
+class JudgeStream : public Gpu {
  public:
   JudgeStream(JudgeContext& context, uintptr_t stream) : context_(context), stream_(stream) {}
 
@@ -141,10 +144,46 @@ class JudgeStream final : public Gpu {
                            nullptr);
   }
 
+  std::unique_ptr<Gpu> Beside() const override;
+
  private:
   JudgeContext& context_;
   uintptr_t stream_;
 };
+
+// Work that is given to `later` from now on waits for all that `earlier` has. Returns a status.
+int OrderStreams(const JudgeContext& context, uintptr_t earlier, uintptr_t later) {
+  constexpr unsigned kUntimed = 2;
+  void* event = nullptr;
+  int status = context.TryInContext("cuEventCreate", &event, kUntimed);
+  if (status != 0) return status;
+  status = context.TryInContext("cuEventRecord", event, earlier);
+  if (status == 0) status = context.TryInContext("cuStreamWaitEvent", later, event, 0U);
+  context.TryInContext("cuEventDestroy_v2", event);
+  return status;
+}
+
+std::unique_ptr<Gpu> JudgeStream::Beside() const {
+  class SideStream final : public JudgeStream {
+   public:
+    SideStream(JudgeContext& context, uintptr_t own, uintptr_t first)
+        : JudgeStream(context, own), first_(first) {}
+    ~SideStream() override {
+      if (OrderStreams(context_, stream_, first_) != 0)
+        context_.TryInContext("cuStreamSynchronize", stream_);
+      context_.TryInContext("cuStreamDestroy_v2", stream_);
+    }
+
+   private:
+    uintptr_t first_;
+  };
+  constexpr unsigned kNonBlocking = 1;
+  uintptr_t own = 0;
+  context_.CallInContext("cuStreamCreate", &own, kNonBlocking);
+  auto side = std::make_unique<SideStream>(context_, own, stream_);
+  if (OrderStreams(context_, stream_, own) != 0) Fetch(nullptr, {});
+  return side;
+}
 
 }  // namespace
 

@@ -9,7 +9,7 @@
 namespace lastbit::cuda {
 namespace {
 
-constexpr size_t kMostWaveBytes = size_t{512} << 20;
+constexpr size_t kMostWaveBytes = size_t{320} << 20;
 constexpr int64_t kArrayAlignment = 256;
 
 // Long enough to be worth writing out their sums, and short enough to give every processor some.
@@ -90,21 +90,23 @@ Waves::Waves(const DeviceCall& call, std::span<const WantedRows> tiles, const St
   std::vector<Chunk> chunks;
   for (size_t most = kMostWaveBytes; !room_;) {
     Plan(tiles, most, planned, chunks);
-    size_t bytes = 0;
+    wave_bytes_ = 0;
     int64_t summaries = 0;
     for (const Extent& extent : extents_) {
-      bytes = std::max(bytes, LayOut(extent, nullptr));
+      wave_bytes_ = std::max(wave_bytes_, LayOut(extent, nullptr));
       summaries += CeilDivide(extent.tiles * kTileRows, kSummaryRows);
     }
     tiles_.emplace(gpu, planned.size());
     chunks_.emplace(gpu, chunks.size());
     states_.emplace(gpu, planned.size());
     summaries_.emplace(gpu, summaries);
+    const bool has_huge_tile = wave_bytes_ > most + most / 8;
+    streams_ = extents_.size() > 1 && !has_huge_tile ? 2 : 1;
     try {
-      room_.emplace(gpu, bytes);
+      room_.emplace(gpu, streams_ * wave_bytes_);
     } catch (const OutOfGpuMemory&) {
-      if (bytes > 2 * most) throw;  // One tile takes that much.
-      most = std::min(bytes, most) / 2;
+      if (wave_bytes_ > 2 * most) throw;
+      most = std::min(wave_bytes_, most) / 2;
     }
   }
   tiles_->Upload(planned);
@@ -230,6 +232,7 @@ void Waves::ForEach(const std::function<void()>& finish, const Execution& execut
   wave_.chunks = chunks_->Start();
   wave_.tile_states = states_->Start();
   wave_.summaries = summaries_->Start();
+  const std::unique_ptr<Gpu> beside = streams_ > 1 ? call_.Device().Beside() : nullptr;
   for (size_t i = 0; i < extents_.size(); ++i) {
     if (i % kWavesAhead == kWavesAhead - 1) {
       call_.Device().Fetch(nullptr, {});
@@ -238,7 +241,8 @@ void Waves::ForEach(const std::function<void()>& finish, const Execution& execut
     }
     ThrowIfInterrupted();
     const Extent& extent = extents_[i];
-    LayOut(extent, room_->Start());
+    stream_ = i % streams_ == 0 ? &call_.Device() : beside.get();
+    LayOut(extent, room_->Start() + i % streams_ * wave_bytes_);
     wave_.tile_count = static_cast<int>(extent.tiles);
     wave_.chunk_count = static_cast<int>(extent.chunks);
     wave_.positions = static_cast<int>(extent.positions);
@@ -254,7 +258,7 @@ void Waves::ForEach(const std::function<void()>& finish, const Execution& execut
 }
 
 void Waves::Launch(const std::string& kernel, int64_t blocks, int threads) const {
-  call_.Device().Launch(kernel.c_str(), blocks, threads, &wave_);
+  stream_->Launch(kernel.c_str(), blocks, threads, &wave_);
 }
 
 void Waves::LaunchBlockForEachSlot(const char* kernel, int threads) const {
@@ -270,7 +274,7 @@ void Waves::Weigh() const {
   LaunchWarpForEachSlot("ReadQueries");
   Launch("Score" + ReadingOf(wave_.call.keys, wave_.precision),
          CeilDivide(wave_.positions, kThreads));
-  Launch("StartRows", CeilDivide(Slots(), kThreads));
+  Launch("StartRows", CeilDivide(Slots(), kWarp), kWarp);
   if (wave_.chop_reaches != nullptr) Launch("MeasureChops", wave_.positions / kWarp, kTileThreads);
   if (wave_.call.ruled || wave_.call.mask.entries != nullptr) LaunchBlockForEachSlot("ApplyRules");
   const bool plain = wave_.method != BudgetMethod::kMeasured && !wave_.call.ruled &&
@@ -290,7 +294,7 @@ void Waves::FindAllowances() const {
          CeilDivide(warps * kWarp, kThreads));
   if (keeps_partials_)
     Launch("SumChunkWeights", int64_t{wave_.chunk_count} * kTileThreads / kThreads);
-  Launch("FinishRows", CeilDivide(Slots(), kThreads));
+  Launch("FinishRows", CeilDivide(Slots(), kWarp), kWarp);
   if (wave_.method == BudgetMethod::kMeasured) {
     Launch("MeasureChains", wave_.tile_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
   }
@@ -308,8 +312,8 @@ std::vector<RowTrendBudgets> Waves::BudgetTrends() const {
   Launch("ProjectOnProbes", wave_.positions / kWarp, kTileThreads);
   LaunchBlockForEachSlot("BudgetTrends", kTrendThreads);
   std::vector<RowTrendBudgets> budgets(wanted_);
-  call_.Device().Fetch(reinterpret_cast<const std::byte*>(wave_.trend_budgets),
-                       std::as_writable_bytes(std::span(budgets)));
+  stream_->Fetch(reinterpret_cast<const std::byte*>(wave_.trend_budgets),
+                 std::as_writable_bytes(std::span(budgets)));
   return budgets;
 }
 

@@ -65,7 +65,11 @@ class Waves {
   bool keeps_partials_ = false;
   Wave wave_;
   std::vector<Extent> extents_;
-  int64_t wanted_ = 0;  // In the present wave.
+  int64_t wanted_ = 0;           // In the present wave.
+  const Gpu* stream_ = nullptr;  // Of the present wave.
+  // Waves take turns on two streams, so that the short kernels of one run beside the other's.
+  size_t streams_ = 1;
+  size_t wave_bytes_ = 0;
   std::optional<DeviceArray<std::byte>> room_;
   std::optional<DeviceArray<WaveTile>> tiles_;
   std::optional<DeviceArray<Chunk>> chunks_;

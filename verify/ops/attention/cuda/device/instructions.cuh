@@ -6,6 +6,7 @@
 #define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                         \
   extern "C" __global__ __launch_bounds__(threads, blocks_on_a_processor) void name( \
       const __grid_constant__ Wave wave)
+#define LASTBIT_CONSTANT __constant__
 #define LASTBIT_UNROLL _Pragma("unroll")
 
 namespace lastbit::cuda {
@@ -35,6 +36,12 @@ void Store(void* to, const T& value) {
   *static_cast<T*>(to) = value;
 }
 
+// Into the second-level cache.
+inline void Prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
+
+// Within 2 ulp, for a divisor under 2^126.
+inline float RoughQuotient(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+
 template <typename T>
 T Shuffle(T value, int lane) {
   uint32_t words[sizeof(T) / 4];
@@ -46,6 +53,8 @@ T Shuffle(T value, int lane) {
 }
 inline uint32_t Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 inline uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+
+inline uint32_t LargerHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 
 inline void AtomicAdd(uint32_t* to, uint32_t value) { atomicAdd(to, value); }
 inline void AtomicMax(uint32_t* to, uint32_t value) { atomicMax(to, value); }

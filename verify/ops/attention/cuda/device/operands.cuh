@@ -130,6 +130,7 @@ class Run {
   // TF32 holds every 16-bit number.
   float Size(int i) const { return FloatOf(SizeBits(Value(i))); }
   float Nearest(int i) const { return Value(i); }
+  uint32_t TwoCodes(int i) const { return words_.at[i / 2]; }
 
  private:
   using Words = Pack<uint32_t, kCount / 2>;
@@ -140,7 +141,8 @@ template <int kCount>
 class Run<Reading::kAny, kCount> {
  public:
   Run() = default;
-  Run(const Operand& operand, const Part& part, const Cursor& cursor, int offset) {
+  Run(const Operand& operand, const Part& part, const Cursor& cursor, int offset,
+      bool dequantizes = true) {
     uint32_t codes[kCount] = {};
     if (part.aligned && offset + kCount <= part.width) {
       LoadCodes(part.codes.bits, cursor.row, offset, codes);
@@ -152,14 +154,16 @@ class Run<Reading::kAny, kCount> {
       }
     }
     const float scale = offset < part.width ? ScaleOf(part, cursor, offset) : 1;
+    scale_ = scale;
     LASTBIT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Scaled own = Dequantized(operand, part, {ValueOf(codes[i], part.codes), scale});
-      elements_[i] = own.element;
-      scale_ = own.scale;
-    }
+    for (int i = 0; i < kCount; ++i) elements_[i] = ValueOf(codes[i], part.codes);
+    if (!dequantizes || !operand.rounds || !part.scaled) return;
+    LASTBIT_UNROLL
+    for (float& element : elements_) element = Dequantized(operand, part, {element, scale}).element;
+    scale_ = 1;
   }
 
+  Scaled operator[](int i) const { return {elements_[i], scale_}; }
   float Value(int i) const { return elements_[i] * scale_; }
   double Exact(int i) const { return double{elements_[i]} * scale_; }
   float Size(int i) const { return Tf32Above(FloatOf(SizeBits(Value(i)))); }
@@ -186,5 +190,58 @@ class Run<Reading::kAny, kCount> {
   float elements_[kCount];
   float scale_;
 };
+
+// The largest magnitude in a lane's runs. As integers, NaN ranks above infinity.
+template <Reading kReading>
+class LargestElement {
+ public:
+  template <int kCount>
+  void Add(const Run<kReading, kCount>& run) {
+    LASTBIT_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      if constexpr (kReading == Reading::kAny) {
+        bits_ = Larger(Larger(SizeBits(run.Value(i)), SizeBits(run.Value(i + 1))), bits_);
+      } else {
+        bits_ = LargerHalves(run.TwoCodes(i) & 0x7FFF7FFF, bits_);
+      }
+    }
+  }
+
+  // The whole warp raises the bits of a float to its own largest.
+  void Raise(uint32_t& largest) const {
+    const uint32_t code = Larger(bits_ >> 16, bits_ & 0xFFFF);
+    const uint32_t own = kReading == Reading::kAny ? bits_
+                         : kReading == Reading::kBf16
+                             ? code << 16
+                             : SizeBits(FromFp16(static_cast<uint16_t>(code)));
+    const uint32_t of_warp = WarpMax(own);
+    if (Lane() == 0) AtomicMax(&largest, of_warp);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// Eight elements of a key or a value, wherever they start. Past its end they are zeros.
+inline std::array<Scaled, 8> EightAt(const Operand& operand, int position, int first,
+                                     bool dequantizes) {
+  const int boundary = operand.parts[0].width;
+  const int index = first >= boundary && operand.count > 1 ? 1 : 0;
+  const int offset = first - index * boundary;
+  std::array<Scaled, 8> eight;
+  if (offset % 8 == 0 && (index + 1 == operand.count || first + 8 <= boundary)) {
+    const Part& part = operand.parts[index];
+    const Run<Reading::kAny, 8> run(operand, part, CursorAt(part, position), offset, dequantizes);
+    LASTBIT_UNROLL
+    for (int i = 0; i < 8; ++i) eight[i] = run[i];
+    return eight;
+  }
+  for (int i = Smaller(8, boundary + operand.parts[1].width - first) - 1; i >= 0; --i) {
+    LASTBIT_UNROLL
+    for (int later = 7; later > 0; --later) eight[later] = eight[later - 1];
+    eight[0] = ElementAt(operand, position, first + i, dequantizes);
+  }
+  return eight;
+}
 
 }  // namespace lastbit::cuda

@@ -112,7 +112,6 @@ struct ScoreSums {
   double exact[kKeyGroups][4] = {};
   float sizes[kKeyGroups][4] = {};
   float flushable[kKeyGroups][4] = {};
-  uint32_t largest = 0;
 };
 
 template <Reading kReading>
@@ -128,8 +127,6 @@ void AddScoreStep(const Run<kReading, 8> (&keys)[kKeyGroups], const double* quer
     for (int group = 0; group < kKeyGroups; ++group) {
       const Run<kReading, 8>& key = keys[group];
       const float own[2] = {key.Size(2 * pair), key.Size(2 * pair + 1)};
-      sums.largest = Larger(
-          Larger(SizeBits(key.Value(2 * pair)), SizeBits(key.Value(2 * pair + 1))), sums.largest);
       MultiplyAdd(sums.exact[group], {first.at[0], first.at[1], second.at[0], second.at[1]},
                   {key.Exact(2 * pair), key.Exact(2 * pair + 1)});
       MultiplyAdd(sums.sizes[group], sizes.at, own);
@@ -188,9 +185,11 @@ void Score(const Wave& wave) {
   const auto flush_below = static_cast<float>(wave.precision.flush_below);
   int64_t at = int64_t{tile} * wave.call.key_steps * kStepQueries;
   ScoreSums sums;
+  LargestElement<kReading> largest;
   for (int i = 0; i < keys.count; ++i) {
     const Part& part = keys.parts[i];
     const int width = part.width;
+    const uint8_t* own_key = part.rows[first + Lane()];
     Cursor cursors[kKeyGroups];
     Run<kReading, 8> next[kKeyGroups];
     const auto read = [&](int offset) {
@@ -203,6 +202,7 @@ void Score(const Wave& wave) {
     for (int group = 0; group < kKeyGroups; ++group) {
       cursors[group] = CursorAt(part, first + 8 * group + Lane() / 4);
     }
+    for (int byte = 0; byte < width * part.codes.bits / 8; byte += 128) Prefetch(own_key + byte);
     // Plain keys take few registers, so the next ones are read while these are multiplied.
     constexpr bool kReadsAhead = kReading != Reading::kAny;
     if (kReadsAhead) read(0);
@@ -210,11 +210,12 @@ void Score(const Wave& wave) {
       if (!kReadsAhead) read(offset);
       const Run<kReading, 8> runs[kKeyGroups] = {next[0], next[1], next[2], next[3]};
       if (kReadsAhead) read(offset + kStepElements);
+      LASTBIT_UNROLL
+      for (const auto& run : runs) largest.Add(run);
       AddScoreStep(runs, wave.queries + at, wave.query_sizes + at, flush_below, sums);
     }
   }
-  const uint32_t largest = WarpMax(sums.largest);
-  if (Lane() == 0) AtomicMax(&wave.tile_states[tile].largest_key, largest);
+  largest.Raise(wave.tile_states[tile].largest_key);
   WriteScores(wave, wave.tiles[tile], first, sums);
 }
 
@@ -234,8 +235,8 @@ inline void SetArithmetic(const Wave& wave, const RowSlot& slot, const RowOrder*
 
 // A thread for each slot. The errors of scores do not depend on the row's order, which is measured
 // later.
-LASTBIT_KERNEL(StartRows, kThreads, 1) {
-  const RowSlot slot(wave, ThreadInGrid());
+LASTBIT_KERNEL(StartRows, kWarp, 1) {
+  const RowSlot slot(wave, BlockIndex() * kWarp + Lane());
   if (!slot.Exists()) return;
   const RowKeys keys = slot.Keys();
   RowSums sums;
@@ -248,12 +249,10 @@ LASTBIT_KERNEL(StartRows, kThreads, 1) {
   SetArithmetic(wave, slot, wave.method == BudgetMethod::kMeasured ? &any_order : nullptr);
 }
 
-inline ScoreError DotError(const Wave& wave, const KeyRules<1>& rules, int64_t pair, double scaled,
-                           float magnitude) {
-  const float flushable = wave.flushable != nullptr ? wave.flushable[pair] : 0;
+inline ScoreError DotError(const KeyRules<1>& rules, double scaled, float magnitude,
+                           float flushable, const float* chop_reaches, int64_t pair) {
   double sum = rules.WorstAccumulation(0, magnitude, flushable, scaled);
-  if (wave.chop_reaches != nullptr)
-    sum = rules.ChoppedAccumulation(0, sum, wave.chop_reaches[pair]);
+  if (chop_reaches != nullptr) sum = rules.ChoppedAccumulation(0, sum, chop_reaches[pair]);
   return PlainScoreError(sum, magnitude);
 }
 
@@ -277,9 +276,10 @@ LASTBIT_KERNEL(ApplyRules, kThreads, 4) {
       wave.scores[pair] =
           RuledScore(scaled, wave.precision.softcap, alibi, slot.Tile().origin + position,
                      slot.Entry<float>(call.bias, position, 0), parts);
-      error =
-          RuledScoreError(DotError(wave, slot.State().rules, pair, scaled, wave.magnitudes[pair]),
-                          parts, wave.precision);
+      const float flushable = wave.flushable != nullptr ? wave.flushable[pair] : 0;
+      const ScoreError dot = DotError(slot.State().rules, scaled, wave.magnitudes[pair], flushable,
+                                      wave.chop_reaches, pair);
+      error = RuledScoreError(dot, parts, wave.precision);
     }
     wave.tilts[pair] = parts.Tilt();
     wave.cap_slopes[pair] = static_cast<float>(parts.cap_slope);

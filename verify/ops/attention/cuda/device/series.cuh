@@ -11,34 +11,59 @@ namespace lastbit::cuda {
 inline constexpr int kSlice = 128;  // Terms that are staged at once.
 
 template <int kFactors>
-struct Slice {
+struct alignas(16) Slice {
   float of_rows[kFactors][kTileRows][kSlice];
   float of_lanes[kSlice][kWarp + 1];
 };
 
-// Stages the terms [begin, end) a slice at a time, and calls `add(first term, count, slice)` if the
-// warp's row is `active`. `of_row(term)` gives that row's factors, and `of_lane(term, lane)` what
-// they multiply. A slice is padded with zeros.
+using Eight = std::array<float, 8>;
+
+// Stages the terms [begin, end) a slice at a time, and calls `add(count, slice)` if the
+// warp's row is `active`. `of_row(term)` gives that row's factors. `of_lanes(term, lane)` gives
+// what they multiply, for eight lanes if the terms are keys, and else for eight terms. A slice is
+// padded with zeros.
 template <int kFactors, bool kAlongKeys, typename OfRow, typename OfLane, typename Add>
-void ForEachSlice(int begin, int end, bool active, const OfRow& of_row, const OfLane& of_lane,
+void ForEachSlice(int begin, int end, bool active, const OfRow& of_row, const OfLane& of_lanes,
                   const Add& add) {
+  static_assert(kSlice * kWarp == 8 * kTileThreads);
   auto& slice = Shared<Slice<kFactors>>();
-  for (int first = begin; first < end; first += kSlice) {
-    for (int term = Lane(); active && term < kSlice; term += kWarp) {
-      std::array<float, kFactors> factors = {};
-      if (first + term < end) factors = of_row(first + term);
-      for (int i = 0; i < kFactors; ++i) slice.of_rows[i][WarpInBlock()][term] = factors[i];
-    }
-    for (int i = ThreadIndex(); i < kSlice * kWarp; i += kTileThreads) {
-      // Neighbouring threads read neighbouring bytes.
-      const int term = kAlongKeys ? i / kWarp : i % kSlice;
-      const int lane = kAlongKeys ? i % kWarp : i / kSlice;
-      slice.of_lanes[term][lane] = first + term < end ? of_lane(first + term, lane) : 0;
+  const int term = kAlongKeys ? ThreadIndex() / 4 : ThreadIndex() / kWarp * 8;
+  const int lane = kAlongKeys ? ThreadIndex() % 4 * 8 : Lane();
+  for (int first = begin - kSlice; first < end; first += kSlice) {
+    // Idle warps read the next slice while the others add this one.
+    if (active && first >= begin) add(Smaller(kSlice, end - first), slice);
+    const int next = first + kSlice;
+    const Eight eight = next + term < end ? of_lanes(next + term, lane) : Eight{};
+    std::array<float, kFactors> factors[kSlice / kWarp] = {};
+    LASTBIT_UNROLL
+    for (int i = 0; i < kSlice / kWarp; ++i) {
+      if (active && next < end) factors[i] = of_row(Smaller(next + i * kWarp + Lane(), end - 1));
     }
     SyncBlock();
-    if (active) add(first, Smaller(kSlice, end - first), slice);
+    LASTBIT_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (kAlongKeys) {
+        slice.of_lanes[term][lane + i] = eight[i];
+      } else {
+        slice.of_lanes[term + i][lane] = next + term + i < end ? eight[i] : 0;
+      }
+    }
+    LASTBIT_UNROLL
+    for (int i = 0; i < kFactors * kSlice / kWarp; ++i) {
+      const int own = i / kFactors * kWarp + Lane();
+      slice.of_rows[i % kFactors][WarpInBlock()][own] =
+          next + own < end ? factors[i / kFactors][i % kFactors] : 0;
+    }
     SyncBlock();
   }
+}
+
+template <typename Change>
+Eight EachOf(const std::array<Scaled, 8>& elements, const Change& change) {
+  Eight eight;
+  LASTBIT_UNROLL
+  for (int i = 0; i < 8; ++i) eight[i] = change(elements[i]);
+  return eight;
 }
 
 template <bool kAlongKeys, typename OfRow, typename OfLane, typename Change>
@@ -46,9 +71,13 @@ PartialSums<1> SumSeries(int terms, bool active, const OfRow& of_row, const OfLa
                          const Change& change) {
   PartialSums<1> sums;
   ForEachSlice<1, kAlongKeys>(
-      0, terms, active, of_row, of_lane, [&](int first, int count, const Slice<1>& slice) {
-        for (int run = 0; run < count; run += kRunLength) {
-          sums.AddRun((first + run) / kRunLength, [&](int k, int) {
+      0, terms, active, of_row, of_lane, [&](int count, const Slice<1>& slice) {
+        // A slice has a run for each of the ways, so each run knows its own when it is compiled.
+        static_assert(kSlice == kWays * kRunLength);
+        LASTBIT_UNROLL
+        for (int run = 0; run < kSlice; run += kRunLength) {
+          if (run >= count) break;
+          sums.AddRun(run / kRunLength, [&](int k, int) {
             return change(
                 slice.of_rows[0][WarpInBlock()][run + k] * slice.of_lanes[run + k][Lane()], 0);
           });
@@ -83,10 +112,10 @@ struct ChannelSeries {
   bool Writes() const { return slot.IsWanted() && first + Lane() < wave.call.width; }
   int64_t Element() const { return slot.FirstElement() + first + Lane(); }
   double LargestValue() const { return FloatOf(slot.OfTile().largest_value); }
-  float Value(int position, int lane, double unit) const {
-    if (first + lane >= wave.call.width) return 0;
-    const int at = slot.Tile().first_position + position;
-    return static_cast<float>(ElementAt(wave.call.values, at, first + lane, true).Exact() * unit);
+  Eight Values(int position, int lane, double unit) const {
+    return EachOf(
+        EightAt(wave.call.values, slot.Tile().first_position + position, first + lane, true),
+        [&](Scaled value) { return static_cast<float>(value.Exact() * unit); });
   }
 };
 
@@ -114,8 +143,8 @@ LASTBIT_KERNEL(MeasureChops, kTileThreads, 1) {
       wave.unit_queries + (int64_t{slot.TileIndex()} * kTileRows + slot.LaneInTile()) * width;
   const auto of_row = [&](int i) { return std::array<float, 1>{query[i]}; };
   const auto of_lane = [&](int i, int lane) {
-    const Scaled key = ElementAt(keys, series.first + lane, i, false);
-    return keys.one_scale_a_row ? key.element : key.Value();
+    return EachOf(EightAt(keys, series.first + lane, i, false),
+                  [&](Scaled key) { return keys.one_scale_a_row ? key.element : key.Value(); });
   };
   KeyChops<1> chops = ChopsOf(rows, [&](const auto& change) {
     return SumSeries<false>(width, active, of_row, of_lane, change);
@@ -137,7 +166,9 @@ LASTBIT_KERNEL(MeasureChains, kTileThreads, 1) {
       const double weight = weights[position];
       return std::array<float, 1>{static_cast<float>(weight >= kNegligibleWeight ? weight : 0)};
     };
-    const auto of_lane = [&](int position, int lane) { return series.Value(position, lane, unit); };
+    const auto of_lane = [&](int position, int lane) {
+      return series.Values(position, lane, unit);
+    };
     return SumSeries<true>(slot.Tile().length, active, of_row, of_lane, change);
   };
   const PartialSums<1> products = sum([](float x, int) { return x; });
@@ -164,8 +195,8 @@ LASTBIT_KERNEL(SumProbes, kTileThreads, 1) {
         return ProbeFactors(row, row.Width(), wave.weights[pair + position],
                             tilts[pair + position]);
       },
-      [&](int position, int lane) { return series.Value(position, lane, unit); },
-      [&](int, int count, const Slice<kTrends>& slice) {
+      [&](int position, int lane) { return series.Values(position, lane, unit); },
+      [&](int count, const Slice<kTrends>& slice) {
         for (int key = 0; key < count; ++key) {
           LASTBIT_UNROLL
           for (int i = 0; i < kTrends; ++i) {
@@ -194,14 +225,15 @@ void Project(const Wave& wave) {
     return components;
   };
   const auto of_lane = [&](int channel, int lane) {
-    return ElementAt(wave.call.values, series.first + lane, channel, true).Value();
+    return EachOf(EightAt(wave.call.values, series.first + lane, channel, true),
+                  [](Scaled value) { return value.Value(); });
   };
   float squares[kDirections] = {};
   for (int half = 0; half < 2; ++half) {
     float sums[kDirections] = {};
     ForEachSlice<kDirections, false>(
         half * (width / 2), half == 0 ? width / 2 : width, active, of_row, of_lane,
-        [&](int, int count, const Slice<kDirections>& slice) {
+        [&](int count, const Slice<kDirections>& slice) {
           for (int channel = 0; channel < count; ++channel) {
             const float value = slice.of_lanes[channel][Lane()];
             LASTBIT_UNROLL

@@ -14,9 +14,8 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 
 inline int Lane() { return ThreadIndex() % kWarp; }
 inline int WarpInBlock() { return ThreadIndex() / kWarp; }
-// These two are for blocks of kThreads.
+// For blocks of kThreads.
 inline int WarpInGrid() { return BlockIndex() * (kThreads / kWarp) + WarpInBlock(); }
-inline int ThreadInGrid() { return BlockIndex() * kThreads + ThreadIndex(); }
 
 template <typename T>
 void AddDoubles(T& sums, const T& terms) {
@@ -82,9 +81,13 @@ inline void AddToClass(float* sums, int tie_class, float size) {
   for (uint32_t crowded = Ballot(before < 0); crowded != 0;) {
     const int common = Shuffle(tie_class, 31 - std::countl_zero(crowded));
     const bool member = adds && tie_class == common;
-    const float together = WarpSum(member ? size : 0);
+    const uint32_t members = Ballot(member);
+    const uint32_t others = members & ~(1U << Lane());
+    const float together = std::popcount(members) == 2
+                               ? size + Shuffle(size, 31 - std::countl_zero(others))
+                               : WarpSum(member ? size : 0);
     added = member ? together : added;
-    crowded &= ~Ballot(member);
+    crowded &= ~members;
   }
   SyncWarp();
   if (adds && !(before < 0)) sums[tie_class] = before + added;

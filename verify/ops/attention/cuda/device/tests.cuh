@@ -7,8 +7,8 @@
 namespace lastbit::cuda {
 
 // A thread for each slot.
-LASTBIT_KERNEL(FinishRows, kThreads, 1) {
-  const RowSlot slot(wave, ThreadInGrid());
+LASTBIT_KERNEL(FinishRows, kWarp, 1) {
+  const RowSlot slot(wave, BlockIndex() * kWarp + Lane());
   if (!slot.Exists()) return;
   RowState& state = slot.State();
   RowSums sums = state.sums;

@@ -43,20 +43,22 @@ LASTBIT_KERNEL(NormalizeProbes, kThreads, 4) {
   }
 }
 
-// What the warps of a block share while they replay one row.
-struct TrendRoom {
-  KeyReplays<1> replays;
-  std::array<KeyTrendSums, 2> sums;  // Of each of the first two warps.
-  std::array<Centres, kTrends> centres;
-  RowTrendBudgets budgets;
-
-  // Of the present block of keys.
+struct ReplayedBlock {
   BlockTerms<1> terms;
   float weights[kBlockKeys];
   float tops[kBlockKeys];
   float rests[kBlockKeys];
   float significands[kDivisors][kBlockKeys];
   float counted[kDivisors][kBlockKeys];
+};
+
+// What the warps of a block share while they replay one row.
+struct TrendRoom {
+  KeyReplays<1> replays;
+  std::array<KeyTrendSums, 2> sums;  // Of each of the first two warps.
+  std::array<Centres, kTrends> centres;
+  RowTrendBudgets budgets;
+  std::array<ReplayedBlock, 2> blocks;  // Those warps fill one while the others replay the other.
 };
 
 inline void StartReplays(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
@@ -87,6 +89,7 @@ inline void AddKey(const Wave& wave, const RowSlot& slot, int position, TrendRoo
   const int64_t first = slot.FirstPair();
   const int64_t pair = first + position;
   const int key = position % kBlockKeys;
+  ReplayedBlock& block = room.blocks[position / kBlockKeys % 2];
   const WaveRow row(wave, slot);
   const ProjectedKey projected = {
       wave.key_errors[pair],
@@ -94,52 +97,54 @@ inline void AddKey(const Wave& wave, const RowSlot& slot, int position, TrendRoo
       {wave.projected[2][pair], wave.projected[5][pair]}};
   sums.AddShifts(row, projected, wave.chops != nullptr ? wave.chops[pair] : KeyChops<1>(), 0,
                  wave.call.ruled ? wave.cap_slopes[pair] : 1);
-  sums.AddRoundings(row, projected, key, room.terms);
+  sums.AddRoundings(row, projected, key, block.terms);
 
-  const float weight = room.weights[key] = room.tops[key] = projected.error.weight;
-  room.rests[key] = 0;
+  const float weight = block.weights[key] = block.tops[key] = projected.error.weight;
+  block.rests[key] = 0;
   // A key of no weight counts for nothing, so no run of zeros is searched twice.
   float before = weight > 0 ? 0 : 1;
   for (int64_t i = pair - 1; before == 0; --i) before = i < first ? 1 : wave.key_errors[i].weight;
   for (int divisor = 0; divisor < kDivisors; ++divisor) {
-    room.replays.rounding.Divide(divisor, 0, weight, before, room.significands[divisor][key],
-                                 room.counted[divisor][key]);
+    room.replays.rounding.Divide(divisor, 0, weight, before, block.significands[divisor][key],
+                                 block.counted[divisor][key]);
   }
 }
 
-// Two warps take the phases of rounding, two the trials of underflow, and the last the rest.
+// After the first two, two warps take the phases of rounding, two the trials of underflow, and the
+// last the rest.
 inline void ReplayBlock(const Wave& wave, int first, TrendRoom& room, Swallowed<1>& swallowed) {
   static_assert(kDivisors * kPhases == 2 * kWarp);
   KeyReplays<1>& replays = room.replays;
-  if (WarpInBlock() < 2) {
-    const int divisor = ThreadIndex() / kPhases;
+  ReplayedBlock& block = room.blocks[first / kBlockKeys % 2];
+  if (WarpInBlock() < 4) {
+    const int divisor = (ThreadIndex() - 2 * kWarp) / kPhases;
     replays.rounding.AddPhase(divisor, ThreadIndex() % kPhases, kBlockKeys,
-                              room.significands[divisor], room.counted[divisor],
-                              room.terms.amplitudes);
-  } else if (WarpInBlock() < 4) {
-    const int trial = ThreadIndex() - 2 * kWarp;
+                              block.significands[divisor], block.counted[divisor],
+                              block.terms.amplitudes);
+  } else if (WarpInBlock() < 6) {
+    const int trial = ThreadIndex() - 4 * kWarp;
     if (trial < replays.underflow.Trials())
-      replays.underflow.AddTrial(trial, kBlockKeys, room.weights, room.terms.projected);
+      replays.underflow.AddTrial(trial, kBlockKeys, block.weights, block.terms.projected);
   } else {
-    if (Lane() < kReplays) replays.AddWalk(Lane(), first, kBlockKeys, room.weights, room.terms);
+    if (Lane() < kReplays) replays.AddWalk(Lane(), first, kBlockKeys, block.weights, block.terms);
     const auto u = static_cast<float>(wave.precision.out_format.UnitRoundoff());
-    AddSwallowed<1, Warp>(room.tops, room.rests, room.terms.sizes, u, swallowed);
+    AddSwallowed<1, Warp>(block.tops, block.rests, block.terms.sizes, u, swallowed);
   }
 }
 
 inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
   KeyTrendSums sums;
   Swallowed<1> swallowed = {};
-  for (int first = 0; first < slot.Tile().length; first += kBlockKeys) {
-    if (ThreadIndex() < kBlockKeys) AddKey(wave, slot, first + ThreadIndex(), room, sums);
-    SyncBlock();
-    ReplayBlock(wave, first, room, swallowed);
+  const int length = slot.Tile().padded;
+  for (int first = 0; first <= length; first += kBlockKeys) {
+    if (WarpInBlock() < 2 && first < length) AddKey(wave, slot, first + ThreadIndex(), room, sums);
+    if (WarpInBlock() >= 2 && first > 0) ReplayBlock(wave, first - kBlockKeys, room, swallowed);
     SyncBlock();
   }
   if (WarpInBlock() < 2) {
     Warp::Sum(sums);
     if (Lane() == 0) room.sums[WarpInBlock()] = sums;
-  } else if (WarpInBlock() == 4) {
+  } else if (WarpInBlock() == 6) {
     for (int i = 0; i < kSplitLengths * kReplays; ++i) {
       const float sum = WarpSum(swallowed[i / kReplays][i % kReplays][0]);
       if (Lane() == 0) room.replays.swallowed[i / kReplays][i % kReplays][0] = sum;
@@ -151,7 +156,7 @@ inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
 }
 
 // A block for each slot.
-LASTBIT_KERNEL(BudgetTrends, kTrendThreads, 2) {
+LASTBIT_KERNEL(BudgetTrends, kTrendThreads, 1) {
   const RowSlot slot(wave, BlockIndex());
   if (!slot.IsWanted()) return;
   auto& room = Shared<TrendRoom>();

@@ -6,9 +6,11 @@
 namespace lastbit::cuda {
 
 inline constexpr int kStepKeys = 16;
+inline constexpr int kPrefetchedKeys = 128;
 
 // A warp's work: some channels of one chunk. In a step, lane (g, t) holds the keys from 4t on, with
-// their factors for the rows g and g + 8, and kCount channels from g kCount on.
+// their factors for the rows g and g + 8, and kCount channels from g kCount on. Its sums are laid
+// out [eight rows][two channels], and are of the rows 2t and 2t + 1 of each eight.
 template <Reading kReading, int kCount>
 class ValueWalk {
  public:
@@ -28,13 +30,14 @@ class ValueWalk {
   TileState& OfTile() const { return wave_.tile_states[chunk_.tile]; }
 
   // Calls `step(values, pairs)`, with the first pair that the lane holds of each of its rows.
-  template <typename Step>
-  void ForEachStep(const Step& step) const {
+  // `factors` are the arrays that it reads.
+  template <typename T, size_t kArrays, typename Step>
+  void ForEachStep(const std::array<const T*, kArrays>& factors, const Step& step) const {
     const Operand& values = wave_.call.values;
     const int second_part = PaddedTo(values.parts[0].width, kMeanChannels);
     const Part& part = values.parts[padded_ < second_part ? 0 : 1];
-    const int offset =
-        (padded_ < second_part ? padded_ : padded_ - second_part) + Lane() / 4 * kCount;
+    const int first_channel = padded_ < second_part ? padded_ : padded_ - second_part;
+    const int offset = first_channel + Lane() / 4 * kCount;
     const int first_position = tile_.first_position;
     const auto row_start = [&](int lane) {
       return tile_.first_pair + int64_t{Smaller(lane, tile_.size - 1)} * tile_.padded;
@@ -49,9 +52,31 @@ class ValueWalk {
                               : Cursor{wave_.call.zeros, nullptr};
       }
     };
-    int first = chunk_.begin / kStepKeys * kStepKeys;
-    locate(first + 4 * (Lane() % 4));
-    for (; first < chunk_.end; first += kStepKeys) {
+    const auto prefetch = [&](int first) {
+      constexpr int kInLine = 128 / sizeof(T);
+      for (int key = Lane() / kTileRows * kInLine;
+           padded_ % (4 * kChannels) == 0 && key < kPrefetchedKeys; key += 2 * kInLine) {
+        if (first + key >= chunk_.end) break;
+        LASTBIT_UNROLL
+        for (const T* array : factors)
+          Prefetch(array + row_start(Lane() % kTileRows) + first + key);
+      }
+      const uint8_t* rows[kPrefetchedKeys / kWarp];
+      LASTBIT_UNROLL
+      for (int i = 0; i < kPrefetchedKeys / kWarp; ++i) {
+        rows[i] = part.rows[first_position + Smaller(first + i * kWarp + Lane(), chunk_.end - 1)];
+      }
+      LASTBIT_UNROLL
+      for (const uint8_t* row : rows)
+        Prefetch(row + Smaller(first_channel, part.width - 1) * part.codes.bits / 8);
+    };
+    const int begin = chunk_.begin / kStepKeys * kStepKeys;
+    prefetch(begin);
+    locate(begin + 4 * (Lane() % 4));
+    for (int first = begin; first < chunk_.end; first += kStepKeys) {
+      if ((first - begin) % kPrefetchedKeys == kPrefetchedKeys / 2 &&
+          first + kPrefetchedKeys / 2 < chunk_.end)
+        prefetch(first + kPrefetchedKeys / 2);
       const int position = first + 4 * (Lane() % 4);
       Run<kReading, kCount> runs[4];
       LASTBIT_UNROLL
@@ -62,20 +87,18 @@ class ValueWalk {
     }
   }
 
-  // A lane ends with 2 kCount consecutive channels of each of its rows.
   template <typename T>
-  void Write(const T (&sums)[kCount][4], T* to) const {
+  void Write(const T (&sums)[2][kCount / 2][4], T* to) const {
     to += tile_.first_partial +
           int64_t{index_ - tile_.first_chunk} * tile_.size * wave_.call.padded_width;
     LASTBIT_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int lane = Lane() / 4 + i / 2 * 8;
+      const int lane = i / 2 * 8 + 2 * (Lane() % 4) + i % 2;
       Pack<T, kCount> channels;
       LASTBIT_UNROLL
-      for (int n = 0; n < kCount; ++n) channels.at[n] = sums[n][i];
-      if (lane >= tile_.size) continue;
-      Store(to + lane * wave_.call.padded_width + padded_ + (2 * (Lane() % 4) + i % 2) * kCount,
-            channels);
+      for (int n = 0; n < kCount; ++n) channels.at[n] = sums[i / 2][n / 2][n % 2 * 2 + i % 2];
+      if (lane < tile_.size)
+        Store(to + lane * wave_.call.padded_width + padded_ + Lane() / 4 * kCount, channels);
     }
   }
 
@@ -94,10 +117,12 @@ struct StepFactors {
   StepFactors(const T* factors, const int64_t (&pairs)[2])
       : rows{Load<Pack<T, 4>>(factors + pairs[0]), Load<Pack<T, 4>>(factors + pairs[1])} {}
 
-  // Of the lane's keys `key` and `key + 1`.
-  void Multiply(T (&sums)[4], int key, const T (&values)[2]) const {
-    MultiplyAdd(sums, {rows[0].at[key], rows[1].at[key], rows[0].at[key + 1], rows[1].at[key + 1]},
-                values);
+  // For the lane's keys from `key` on and its channels from `n` on, two of each.
+  template <int kPairs>
+  void Multiply(T (&sums)[2][kPairs][4], int key, int n, const T (&values)[4]) const {
+    LASTBIT_UNROLL
+    for (int i = 0; i < 2; ++i)
+      MultiplyAdd(sums[i][n / 2], values, {rows[i].at[key], rows[i].at[key + 1]});
   }
 };
 
@@ -106,22 +131,25 @@ void SumMeans(const Wave& wave) {
   constexpr int kCount = kMeanChannels / 8;
   if (!ValueWalk<kReading, kCount>::HasWork(wave)) return;
   const ValueWalk<kReading, kCount> walk(wave);
-  double sums[kCount][4] = {};
-  uint32_t largest = 0;
-  walk.ForEachStep([&](const auto& values, const auto& pairs) {
-    const StepFactors<double> weights(wave.weights, pairs);
-    LASTBIT_UNROLL
-    for (int key = 0; key < 4; key += 2) {
-      LASTBIT_UNROLL
-      for (int n = 0; n < kCount; ++n) {
-        largest = Larger(Larger(SizeBits(values[key].Value(n)), SizeBits(values[key + 1].Value(n))),
-                         largest);
-        weights.Multiply(sums[n], key, {values[key].Exact(n), values[key + 1].Exact(n)});
-      }
-    }
-  });
-  largest = WarpMax(largest);
-  if (Lane() == 0) AtomicMax(&walk.OfTile().largest_value, largest);
+  double sums[2][kCount / 2][4] = {};
+  LargestElement<kReading> largest;
+  walk.ForEachStep(
+      std::array<const double*, 1>{wave.weights}, [&](const auto& values, const auto& pairs) {
+        const StepFactors<double> weights(wave.weights, pairs);
+        LASTBIT_UNROLL
+        for (int key = 0; key < 4; key += 2) {
+          const auto& one = values[key];
+          const auto& other = values[key + 1];
+          largest.Add(one);
+          largest.Add(other);
+          LASTBIT_UNROLL
+          for (int n = 0; n < kCount; n += 2) {
+            weights.Multiply(sums, key, n,
+                             {one.Exact(n), one.Exact(n + 1), other.Exact(n), other.Exact(n + 1)});
+          }
+        }
+      });
+  largest.Raise(walk.OfTile().largest_value);
   walk.Write(sums, wave.chunk_means);
 }
 
@@ -132,30 +160,37 @@ void SumSizes(const Wave& wave) {
   const ValueWalk<kReading, kCount> walk(wave);
   const auto flush_below = static_cast<float>(wave.precision.flush_below);
   const bool flushes = kReading != Reading::kBf16 && flush_below > 0;
+  // Without ties, their sums are taken of the weights and thrown away, which spares a branch.
   const bool has_ties = wave.tied != nullptr;
-  float sums[5][kCount][4] = {};
-  walk.ForEachStep([&](const auto& values, const auto& pairs) {
-    const StepFactors<float> weights(wave.narrow_weights, pairs);
-    const StepFactors<float> keywise(wave.keywise, pairs);
-    // Without ties, their sums are taken of the weights and thrown away, which spares a branch.
-    const StepFactors<float> tied(has_ties ? wave.tied : wave.narrow_weights, pairs);
-    const StepFactors<float> tilted(has_ties ? wave.tilted : wave.narrow_weights, pairs);
+  const std::array<const float*, 4> factors = {wave.narrow_weights, wave.keywise,
+                                               has_ties ? wave.tied : wave.narrow_weights,
+                                               has_ties ? wave.tilted : wave.narrow_weights};
+  float sums[5][2][kCount / 2][4] = {};
+  walk.ForEachStep(factors, [&](const auto& values, const auto& pairs) {
+    const StepFactors<float> weights(factors[0], pairs);
+    const StepFactors<float> keywise(factors[1], pairs);
+    const StepFactors<float> tied(factors[2], pairs);
+    const StepFactors<float> tilted(factors[3], pairs);
     LASTBIT_UNROLL
     for (int key = 0; key < 4; key += 2) {
       LASTBIT_UNROLL
-      for (int n = 0; n < kCount; ++n) {
-        const float sizes[2] = {values[key].Size(n), values[key + 1].Size(n)};
-        const float first = values[key].Value(n);
-        const float second = values[key + 1].Value(n);
-        weights.Multiply(sums[0][n], key, sizes);
-        keywise.Multiply(sums[1][n], key, sizes);
-        tied.Multiply(sums[2][n], key, {Tf32Above(first * first), Tf32Above(second * second)});
-        tilted.Multiply(sums[3][n], key, {values[key].Nearest(n), values[key + 1].Nearest(n)});
+      for (int n = 0; n < kCount; n += 2) {
+        float sizes[4], squares[4], nearest[4], small[4];
+        LASTBIT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float value = values[key + i / 2].Value(n + i % 2);
+          sizes[i] = values[key + i / 2].Size(n + i % 2);
+          squares[i] = Tf32Above(value * value);
+          nearest[i] = values[key + i / 2].Nearest(n + i % 2);
+          small[i] = std::fabs(value) < flush_below ? sizes[i] : 0;
+        }
+        weights.Multiply(sums[0], key, n, sizes);
+        keywise.Multiply(sums[1], key, n, sizes);
+        tied.Multiply(sums[2], key, n, squares);
+        tilted.Multiply(sums[3], key, n, nearest);
         if (!flushes) continue;
-        const float small[2] = {std::fabs(first) < flush_below ? sizes[0] : 0,
-                                std::fabs(second) < flush_below ? sizes[1] : 0};
-        weights.Multiply(sums[4][n], key, small);
-        keywise.Multiply(sums[4][n], key, small);
+        weights.Multiply(sums[4], key, n, small);
+        keywise.Multiply(sums[4], key, n, small);
       }
     }
   });

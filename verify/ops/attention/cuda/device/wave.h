@@ -13,7 +13,7 @@ namespace lastbit::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 128;  // In a block, unless one of the next three says otherwise.
 inline constexpr int kTileThreads = kTileRows * kWarp;
-inline constexpr int kTrendThreads = 5 * kWarp;
+inline constexpr int kTrendThreads = 7 * kWarp;
 inline constexpr int kWideThreads = 256;
 
 inline constexpr int kStepElements = 32;  // A warp multiplies this many elements of a key at once,

@@ -6,26 +6,71 @@
 
 namespace lastbit::cuda {
 
-// As the oracle's, it gives 0 below -700.
-inline double Exponential(double gap) { return gap >= -700 ? std::exp(gap) : 0; }
+// 1 / n!, in constant memory, where an FMA can read them at no cost.
+inline constexpr int kSeriesTerms = 14;  // (ln 2 / 2)^14 / 14! < 2^-57.
+LASTBIT_CONSTANT double exp_series[kSeriesTerms] = {1,
+                                                    1,
+                                                    1 / 2.0,
+                                                    1 / 6.0,
+                                                    1 / 24.0,
+                                                    1 / 120.0,
+                                                    1 / 720.0,
+                                                    1 / 5040.0,
+                                                    1 / 40320.0,
+                                                    1 / 362880.0,
+                                                    1 / 3628800.0,
+                                                    1 / 39916800.0,
+                                                    1 / 479001600.0,
+                                                    1 / 6227020800.0};
 
-// A thread takes two keys at a time. `kPlain` says that nothing is measured, capped or biased.
+// As ExpInPlace. It takes a third of the instructions of CUDA's own.
+inline double Exponential(double x) {
+  constexpr double kLn2Low = 0x1.abc9e3b39803fp-56;  // ln 2 less its nearest double.
+  constexpr double kRounder = 0x1.8p52 + 1023;       // Leaves n + 1023 in a sum's low bits.
+  const double shifted = std::fma(x, std::numbers::log2e, kRounder);
+  const double n = shifted - kRounder;
+  const double rest = std::fma(n, -kLn2Low, std::fma(n, -std::numbers::ln2, x));
+  double series = exp_series[kSeriesTerms - 1];
+  LASTBIT_UNROLL
+  for (int power = kSeriesTerms - 2; power >= 0; --power)
+    series = std::fma(series, rest, exp_series[power]);
+  const double value = series * std::bit_cast<double>(std::bit_cast<uint64_t>(shifted) << 52);
+  return x >= -700 ? value : 0;
+}
+
+// A thread takes two keys at a time, and reads the next two before it works on these.
+template <typename Read, typename Use>
+void ForEachTwoKeys(int length, const Read& read, const Use& use) {
+  int position = 2 * ThreadIndex();
+  if (position >= length) return;
+  for (auto next = read(position); position < length; position += 2 * kThreads) {
+    const auto keys = next;
+    if (position + 2 * kThreads < length) next = read(position + 2 * kThreads);
+    use(keys, position);
+  }
+}
+
+// `kPlain` says that nothing is measured, capped or biased.
 template <bool kPlain>
 struct TwoKeys {
   Pack<double, 2> scores;
   Pack<float, 2> magnitudes;
-  int64_t pair;
+  Pack<float, 2> flushable = {};
+  Pack<uint32_t, 2> classes = {};
 
-  TwoKeys(const Wave& wave, int64_t first)
-      : scores(Load<Pack<double, 2>>(wave.scores + first)),
-        magnitudes(Load<Pack<float, 2>>(wave.magnitudes + first)),
-        pair(first) {}
-
-  ScoreError Error(const Wave& wave, const KeyRules<1>& rules, int i) const {
-    if (!kPlain && wave.call.ruled) return wave.score_errors[pair + i];
-    return DotError(wave, rules, pair + i, scores.at[i], magnitudes.at[i]);
+  TwoKeys(const Wave& wave, int64_t pair, bool has_classes)
+      : scores(Load<Pack<double, 2>>(wave.scores + pair)),
+        magnitudes(Load<Pack<float, 2>>(wave.magnitudes + pair)) {
+    if (wave.flushable != nullptr) flushable = Load<Pack<float, 2>>(wave.flushable + pair);
+    if (has_classes) classes = Load<Pack<uint32_t, 2>>(wave.tilted + pair);
   }
-  double Tilt(const Wave& wave, int i) const {
+
+  ScoreError Error(const Wave& wave, const KeyRules<1>& rules, int64_t pair, int i) const {
+    if (!kPlain && wave.call.ruled) return wave.score_errors[pair + i];
+    return DotError(rules, scores.at[i], magnitudes.at[i], flushable.at[i],
+                    kPlain ? nullptr : wave.chop_reaches, pair + i);
+  }
+  double Tilt(const Wave& wave, int64_t pair, int i) const {
     return !kPlain && wave.call.ruled ? wave.tilts[pair + i] : scores.at[i];
   }
 };
@@ -37,15 +82,23 @@ struct Tops {
 
 template <bool kPlain>
 Tops FindTops(const Wave& wave, const KeyRules<1>& rules, int64_t first, int length) {
+  constexpr int kFloatsInLine = 32;
+  for (int position = kFloatsInLine * ThreadIndex(); position < length;
+       position += kFloatsInLine * kThreads) {
+    Prefetch(wave.scores + first + position);
+    Prefetch(wave.scores + first + position + kFloatsInLine / 2);
+    Prefetch(wave.magnitudes + first + position);
+  }
   Tops tops;
-  for (int position = 2 * ThreadIndex(); position < length; position += 2 * kThreads) {
-    const TwoKeys<kPlain> keys(wave, first + position);
+  const auto read = [&](int position) { return TwoKeys<kPlain>(wave, first + position, false); };
+  ForEachTwoKeys(length, read, [&](const TwoKeys<kPlain>& keys, int position) {
     LASTBIT_UNROLL
     for (int i = 0; i < 2; ++i) {
+      const double delta = keys.Error(wave, rules, first + position, i).total;
       tops.score = Larger(keys.scores.at[i], tops.score);
-      tops.highest = Larger(keys.scores.at[i] + keys.Error(wave, rules, i).total, tops.highest);
+      tops.highest = Larger(keys.scores.at[i] + delta, tops.highest);
     }
-  }
+  });
   JoinBlock<kThreads>(tops, [](Tops& mine, const Tops& theirs) {
     mine = {Larger(mine.score, theirs.score), Larger(mine.highest, theirs.highest)};
   });
@@ -65,8 +118,10 @@ struct Moments {
 template <bool kPlain>
 Moments SumExponentials(const Wave& wave, int64_t first, int length, double top) {
   Moments sums;
-  for (int position = 2 * ThreadIndex(); position < length; position += 2 * kThreads) {
-    const auto scores = Load<Pack<double, 2>>(wave.scores + first + position);
+  const auto read = [&](int position) {
+    return Load<Pack<double, 2>>(wave.scores + first + position);
+  };
+  ForEachTwoKeys(length, read, [&](const Pack<double, 2>& scores, int position) {
     Pack<float, 2> narrow;
     LASTBIT_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -80,7 +135,7 @@ Moments SumExponentials(const Wave& wave, int64_t first, int length, double top)
       sums.position += value * (position + i);
     }
     if (wave.tied != nullptr) Store(wave.tied + first + position, narrow);
-  }
+  });
   BlockSum<kThreads>(sums);
   return sums;
 }
@@ -152,30 +207,42 @@ inline void SumClasses(const Wave& wave, const Classes& classes, int classing, i
   auto* places = reinterpret_cast<uint16_t*>(wave.tilted + first + Lane());
   Divisors divisors;
   constexpr int kAhead = 8;
+  float next[kAhead];
+  const auto read = [&](int position) {
+    LASTBIT_UNROLL
+    for (int i = 0; i < kAhead; ++i)
+      next[i] = position + i * kWarp < length ? exponentials[position + i * kWarp] : 0;
+  };
+  read(0);
   for (int position = 0; position < length; position += kAhead * kWarp) {
     float weights[kAhead];
+    float quotients[kAhead];
     LASTBIT_UNROLL
-    for (int i = 0; i < kAhead; ++i) {
-      const int at = position + i * kWarp;
-      weights[i] = at < length ? classes.Weight(exponentials[at]) : 0;
+    for (int i = 0; i < kAhead; ++i) quotients[i] = weights[i] = classes.Weight(next[i]);
+    read(position + kAhead * kWarp);
+    if (classing == 1) {
+      LASTBIT_UNROLL
+      for (int i = 0; i < kAhead; ++i)
+        quotients[i] = RoughQuotient(weights[i], divisors.OfBlock(weights[i], i % 2 == 1));
+    } else if (classing == 2) {
+      LASTBIT_UNROLL
+      for (int i = 0; i < kAhead; ++i)
+        quotients[i] = RoughQuotient(weights[i], divisors.OfKey(weights[i]));
     }
     LASTBIT_UNROLL
     for (int i = 0; i < kAhead; ++i) {
       const int at = position + i * kWarp;
       if (at >= length) break;
-      const float weight = weights[i];
-      int own = classes.Of(weight);
-      if (classing > 0) {
-        const float divisor =
-            classing == 1 ? divisors.OfBlock(weight, i % 2 == 1) : divisors.OfKey(weight);
-        own = classes.Of((weight > 0 ? weight : 1) / divisor);
-        places[2 * at + classing - 1] = static_cast<uint16_t>(own);
-      }
-      AddToClass(sums, own, weight);
+      const int own = classes.Of(quotients[i]);
+      if (classing > 0) places[2 * at + classing - 1] = static_cast<uint16_t>(own);
+      AddToClass(sums, own, weights[i]);
     }
   }
   float squares = 0;
-  for (int i = Lane(); i < classes.Count(); i += kWarp) squares += sums[i] * sums[i];
+  for (int i = 4 * Lane(); i < classes.Count(); i += 4 * kWarp) {
+    const auto four = *reinterpret_cast<const Pack<float, 4>*>(sums + i);
+    for (const float sum : four.at) squares += sum * sum;
+  }
   squares = WarpSum(squares);
   if (Lane() == 0) table.spreads[classing] = std::sqrt(squares);
 }
@@ -195,17 +262,26 @@ inline double CountRises(const double* scores, int length) {
     double block_to_beat = -INFINITY;
     double stretch_to_beat = -INFINITY;
     Counts own = {};
-    for (int step = Larger<int>(begin - kStretch, 0); step < end; ++step) {
-      const double score = scores[walk % 2 == 1 ? length - 1 - step : step];
-      if (step % kBlockKeys == 0) {
+    constexpr int kAtOnce = 16;
+    for (int first = Larger<int>(begin - kStretch, 0); first < end; first += kAtOnce) {
+      double run[kAtOnce];
+      LASTBIT_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        run[i] = first + i < end ? scores[walk % 2 == 1 ? length - 1 - first - i : first + i]
+                                 : -INFINITY;
+      }
+      if (first % kBlockKeys == 0) {
         block_to_beat = in_block;
         in_block = -INFINITY;
       }
-      own.by_block += step >= begin && score > block_to_beat ? 1 : 0;
-      own.by_stretch += step >= begin && score > stretch_to_beat ? 1 : 0;
-      in_block = Larger(score, in_block);
-      block_to_beat = Larger(score, block_to_beat);
-      stretch_to_beat = Larger(score, stretch_to_beat);
+      LASTBIT_UNROLL
+      for (const double score : run) {
+        own.by_block += first >= begin && score > block_to_beat ? 1 : 0;
+        own.by_stretch += first >= begin && score > stretch_to_beat ? 1 : 0;
+        in_block = Larger(score, in_block);
+        block_to_beat = Larger(score, block_to_beat);
+        stretch_to_beat = Larger(score, stretch_to_beat);
+      }
     }
     AtomicAdd(&counts[walk % 2].by_block, own.by_block);
     AtomicMax(&counts[walk % 2].most_in_stretch, own.by_block);
@@ -236,11 +312,9 @@ KeySums WriteKeyErrors(const Wave& wave, const RowSlot& slot, const KeyRules<1>&
   const int64_t first = slot.FirstPair();
   const int length = slot.Tile().padded;
   KeySums totals;
-  for (int position = 2 * ThreadIndex(); position < length; position += 2 * kThreads) {
+  const auto read = [&](int position) { return TwoKeys<kPlain>(wave, first + position, has_ties); };
+  ForEachTwoKeys(length, read, [&](const TwoKeys<kPlain>& keys, int position) {
     const int64_t pair = first + position;
-    const TwoKeys<kPlain> keys(wave, pair);
-    const auto places =
-        has_ties ? Load<Pack<uint32_t, 2>>(wave.tilted + pair) : Pack<uint32_t, 2>{};
     Pack<double, 2> weights;
     Pack<float, 2> narrow, keywise, tied = {}, tilted = {};
     LASTBIT_UNROLL
@@ -248,7 +322,7 @@ KeySums WriteKeyErrors(const Wave& wave, const RowSlot& slot, const KeyRules<1>&
       const double score = keys.scores.at[i];
       const double exponential = Exponential(score - softmax.top);
       const double weight = weights.at[i] = exponential * softmax.inverse_sum;
-      const ScoreError delta = keys.Error(wave, rules, i);
+      const ScoreError delta = keys.Error(wave, rules, pair, i);
       const double epsilon = rules.ExponentError(0, score, delta.total);
       const double shift =
           epsilon <= 1 ? SmallShift(weight, epsilon) : LargeShift(score, softmax.lse, epsilon);
@@ -271,20 +345,21 @@ KeySums WriteKeyErrors(const Wave& wave, const RowSlot& slot, const KeyRules<1>&
       keywise.at[i] = Tf32Above(Smaller(own, INFINITY));
       if (!has_ties) continue;
       const float counted = classes.Weight(static_cast<float>(exponential));
-      const float heaviest =
-          Larger(Larger(table.sums[0][classes.Of(counted)], table.sums[1][places.at[i] & 0xFFFF]),
-                 table.sums[2][places.at[i] >> 16]);
+      const float heaviest = Larger(
+          Larger(table.sums[0][classes.Of(counted)], table.sums[1][keys.classes.at[i] & 0xFFFF]),
+          table.sums[2][keys.classes.at[i] >> 16]);
       const float product = counted * heaviest;
       tied.at[i] = product >= static_cast<float>(kNegligibleWeight) ? Tf32Above(product) : 0;
-      tilted.at[i] = NearestTf32(TimesTiltGap(error.weight, keys.Tilt(wave, i), softmax.mean_tilt));
+      tilted.at[i] =
+          NearestTf32(TimesTiltGap(error.weight, keys.Tilt(wave, pair, i), softmax.mean_tilt));
     }
     Store(wave.weights + pair, weights);
     Store(wave.narrow_weights + pair, narrow);
     Store(wave.keywise + pair, keywise);
-    if (!has_ties) continue;
+    if (!has_ties) return;
     Store(wave.tied + pair, tied);
     Store(wave.tilted + pair, tilted);
-  }
+  });
   BlockSum<kThreads>(totals);
   return totals;
 }
