@@ -14,7 +14,7 @@ namespace lastbit::test {
 
 class SimulatedGpu final : public Gpu {
  public:
-  explicit SimulatedGpu(size_t largest_allocation = SIZE_MAX)
+  explicit SimulatedGpu(size_t largest_allocation = SIZE_MAX) noexcept
       : largest_allocation_(largest_allocation) {}
 
   // Memory starts out as NaN, and is followed by a guard that must stay so.

@@ -25,7 +25,7 @@ std::map<std::string, lastbit::test::SimulatedKernel>& lastbit::test::SimulatedK
 namespace lastbit::cuda {
 namespace {
 
-bool Register(const char* name, test::SimulatedKernel kernel) {
+bool Register(const char* name, test::SimulatedKernel kernel) noexcept {
   return test::SimulatedKernels().emplace(name, kernel).second;
 }
 
@@ -40,10 +40,10 @@ T& Shared() {
 }
 
 // A GPU faults where these abort.
-template <typename T>
-T Load(const void* from) {
+template <typename T, typename Stored>
+T Load(const Stored* from) {
   if (reinterpret_cast<uintptr_t>(from) % alignof(T) != 0) std::abort();
-  return *static_cast<const T*>(from);
+  return *reinterpret_cast<const T*>(from);
 }
 template <typename T>
 void Store(void* to, const T& value) {

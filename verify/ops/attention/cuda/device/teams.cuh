@@ -21,7 +21,7 @@ template <typename T>
 void AddDoubles(T& sums, const T& terms) {
   static_assert(sizeof(T) % sizeof(double) == 0);
   LASTBIT_UNROLL
-  for (size_t i = 0; i < sizeof(T) / sizeof(double); ++i) {
+  for (size_t i = 0; i * sizeof(double) < sizeof(T); ++i) {
     reinterpret_cast<double*>(&sums)[i] += reinterpret_cast<const double*>(&terms)[i];
   }
 }
