@@ -9,10 +9,9 @@
 #include "numerics/format.h"
 #include "tests/cuda_judge/simulated_gpu.h"
 
-#define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                                   \
-  static void Run##name(const Wave& wave);                                                     \
-  inline const bool kHas##name = Register(                                                     \
-      #name, {threads, [](const void* wave) { Run##name(*static_cast<const Wave*>(wave)); }}); \
+#define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                \
+  static void Run##name(const Wave& wave);                                  \
+  inline const bool kHas##name = Register<Wave, Run##name>(#name, threads); \
   static void Run##name(const Wave& wave)
 #define LASTBIT_CONSTANT inline const
 #define LASTBIT_UNROLL
@@ -25,8 +24,10 @@ std::map<std::string, lastbit::test::SimulatedKernel>& lastbit::test::SimulatedK
 namespace lastbit::cuda {
 namespace {
 
-bool Register(const char* name, test::SimulatedKernel kernel) noexcept {
-  return test::SimulatedKernels().emplace(name, kernel).second;
+template <typename Argument, void (*kKernel)(const Argument&)>
+bool Register(const char* name, int threads) noexcept {
+  const auto body = [](const void* argument) { kKernel(*static_cast<const Argument*>(argument)); };
+  return test::SimulatedKernels().emplace(name, test::SimulatedKernel{threads, body}).second;
 }
 
 int ThreadIndex() { return test::SimulatedThread(); }
