@@ -35,25 +35,31 @@ ProgressBar::ProgressBar(int64_t items)
       on_terminal_(isatty(STDERR_FILENO) != 0),
       next_draw_(start_ + (on_terminal_ ? 250ms : 10s)) {}
 
-Execution ProgressBar::For(int64_t item, int threads) {
+Execution ProgressBar::For(int64_t item, int threads, const Gpu* gpu) {
   const auto show = [this, item](double share) {
     Show((static_cast<double>(item) + share) / static_cast<double>(items_));
   };
   show(0);
-  return {threads, show};
+  return {threads, show, gpu};
+}
+
+void ProgressBar::CountFailure(const std::string& name) {
+  if (failures_++ == 0) first_failure_ = name;
 }
 
 void ProgressBar::Show(double share) {
   if (Clock::now() < next_draw_) return;
+  const std::string failed = failures_ > 0 ? Text(", {} failed", failures_) : "";
   if (!on_terminal_) {
     const auto taken = std::chrono::round<std::chrono::seconds>(Clock::now() - start_);
     next_draw_ = Clock::now() + std::min(taken, 60s);
-    return PrintError(Text("{:.0f}% done after {} s", 100 * share, taken.count()));
+    return PrintError(Text("{:.0f}% done after {} s{}{}", 100 * share, taken.count(), failed,
+                           failures_ > 0 ? ": first " + first_failure_ : ""));
   }
   next_draw_ = Clock::now() + 100ms;
   constexpr int kWidth = 40;
   const std::string filled(static_cast<size_t>(std::clamp(share, 0.0, 1.0) * kWidth), '#');
-  Write(Text("\r[{:<{}}] {:3.0f}%", filled, kWidth, 100 * share), stderr);
+  Write(Text("\r[{:<{}}] {:3.0f}%{}", filled, kWidth, 100 * share, failed), stderr);
   visible_ = true;
 }
 

@@ -28,7 +28,10 @@ class ProgressBar {
   ~ProgressBar() { Clear(); }
 
   // For work on item number `item`. It reports to this bar, so it must not outlive it.
-  Execution For(int64_t item, int threads);
+  Execution For(int64_t item, int threads, const Gpu* gpu = nullptr);
+
+  // Later lines say how many have failed, since their reports wait for the end of the run.
+  void CountFailure(const std::string& name);
 
   // Call before printing anything else.
   void Clear();
@@ -40,6 +43,8 @@ class ProgressBar {
   int64_t items_;
   bool on_terminal_;
   bool visible_ = false;
+  int64_t failures_ = 0;
+  std::string first_failure_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_draw_;
 };

@@ -8,6 +8,7 @@
 #include "verify/api/kernel_session.h"
 #include "verify/api/rerun.h"
 #include "verify/api/verify_file.h"
+#include "verify/ops/attention/cuda/driver.h"
 #include "verify/report/findings_report.h"
 #include "verify/report/html_report.h"
 #include "verify/report/json_report.h"
@@ -32,7 +33,10 @@ void StopIfAsked(const VerifyOptions& options, const RunRecord& run, size_t tota
 }
 
 // The findings need the whole run, and come before the first failure.
-void PrintOrHold(const CaseResult& result, const std::string& text, std::string& held) {
+void PrintOrHold(const CaseResult& result, const std::string& text, ProgressBar& bar,
+                 std::string& held) {
+  bar.Clear();
+  if (StandingOf(result) == Standing::kFail) bar.CountFailure(OneLine(result.name));
   if (held.empty() && StandingOf(result) != Standing::kFail) return Print(text);
   held += text;
 }
@@ -57,12 +61,11 @@ void VerifyFiles(const VerifyOptions& options, const KnownFailures& known, RunRe
     for (const size_t i : chosen) {
       StopIfAsked(options, run, chosen.size());
       settings.findings = known.Lists(names[i], paths[i]) ? nullptr : &findings;
-      CaseResult result =
-          VerifyFile(paths[i], settings, bar.For(std::ssize(run.results), options.threads));
+      CaseResult result = VerifyFile(
+          paths[i], settings, bar.For(std::ssize(run.results), options.threads, options.gpu));
       result.rerun = RerunFiles(options, {&paths[i], 1});
       known.Apply(result);
-      bar.Clear();
-      PrintOrHold(result, CaseText(result), held);
+      PrintOrHold(result, CaseText(result), bar, held);
       run.results.push_back(std::move(result));
     }
   });
@@ -84,12 +87,12 @@ void VerifyKernel(const VerifyOptions& options, const KnownFailures& known, RunR
   const std::string error = ErrorOf([&] {
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
       StopIfAsked(options, run, ids.size());
-      const int64_t findings = session.FindingCount();
+      const int64_t failures = session.FailureCount();
       const CaseResult& result =
-          run.results.emplace_back(session.Run(i, bar.For(i, options.threads)));
-      if (!of_files && session.FindingCount() == findings) continue;
-      bar.Clear();
-      PrintOrHold(result, of_files ? CaseText(result) : FindingText(result, findings + 1), held);
+          run.results.emplace_back(session.Run(i, bar.For(i, options.threads, options.gpu)));
+      if (!of_files && session.FailureCount() == failures) continue;
+      PrintOrHold(result, of_files ? CaseText(result) : FailureText(result, failures + 1), bar,
+                  held);
     }
   });
   bar.Clear();
@@ -137,7 +140,7 @@ void VerifyAndSumUp(const VerifyOptions& options, RunRecord& run) {
 
 }  // namespace
 
-int RunVerify(const VerifyOptions& options, const RunOrigin& origin) {
+int RunVerify(VerifyOptions options, JudgeKind judge, const RunOrigin& origin) {
   RunRecord run;
   if (options.list) {
     std::string held;
@@ -150,7 +153,12 @@ int RunVerify(const VerifyOptions& options, const RunOrigin& origin) {
   std::vector<std::string> inputs = options.cases;
   inputs.insert(inputs.end(),
                 {options.profile, options.known_failures, KernelFile(options.live.kernel)});
-  const bool written = RunAndReport([&] { VerifyAndSumUp(options, run); }, run.stopped, inputs,
+  const auto work = [&] {
+    const std::unique_ptr<Gpu> gpu = judge == JudgeKind::kCuda ? OpenGpu({}) : nullptr;
+    options.gpu = gpu.get();
+    VerifyAndSumUp(options, run);
+  };
+  const bool written = RunAndReport(work, run.stopped, inputs,
                                     {{options.json, [&] { return JsonReport(run); }},
                                      {options.junit, [&] { return JunitReport(run); }},
                                      {options.markdown, [&] { return MarkdownReport(run); }},

@@ -54,8 +54,8 @@ TEST_P(Steps, EveryFaultIsCaughtAndNamed) {
         const CaseResult result = VerifyCase(completed, profile_, Tier::kTight, {2});
         ASSERT_NE(result.verdict, Verdict::kError) << planted.Spelling() << CaseText(result);
         if (result.verdict != Verdict::kFail) continue;
-        const Findings findings = model_.Diagnose({completed}, result, profile_, {2});
-        named = !findings.suspects.empty() && findings.suspects[0].planted.fault == &fault;
+        const CatalogueMatches matches = model_.Diagnose({completed}, result, profile_, {2});
+        named = !matches.suspects.empty() && matches.suspects[0].planted.fault == &fault;
       }
       EXPECT_TRUE(named) << planted.Spelling();
     }

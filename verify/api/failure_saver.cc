@@ -15,7 +15,7 @@ constexpr int64_t kMostUnshrunkBytes = 256 << 20;
 // itself, later ones that need no sequence are taken to do so too.
 FailureSaver::Reduced FailureSaver::Reduce(TrialRun& failed, std::span<const Trial> earlier,
                                            const Profile& profile, Clock::time_point deadline) {
-  Reduced reduced = {Shrink(kernel_, failed, profile, {options_.threads}, deadline)};
+  Reduced reduced = {Shrink(kernel_, failed, profile, options_.Unwatched(), deadline)};
   if (is_stateless_ && failed.culprit == 0) return reduced;
   if (reduced.smaller && isolator_.Recurs(*reduced.smaller, profile)) {
     reduced.recurrence = Recurrence::kAlone;

@@ -13,7 +13,7 @@ class FailureSaver {
 
   // The arguments must outlive it.
   FailureSaver(Kernel& kernel, const VerifyOptions& options)
-      : kernel_(kernel), options_(options), isolator_(kernel, {options.threads}) {}
+      : kernel_(kernel), options_(options), isolator_(kernel, options.Unwatched()) {}
 
   struct Reduced {
     std::optional<TrialRun> smaller;

@@ -137,12 +137,12 @@ void KernelSession::Confirm(FailureGroup& group, Clock::time_point deadline) {
   // Outside the contest's shapes a submission may fail for another reason, and rightly.
   const bool may_probe = trial.adjust && !kernel_->Variants().front().submission;
   if (may_probe && RecurrenceOf(group) <= Recurrence::kAlone)
-    ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.threads, deadline}, log_,
-                     group);
+    ConfirmCondition(*kernel_, trial, {profile, options_.tier, options_.Unwatched(), deadline},
+                     log_, group);
   if (std::ranges::any_of(group.calls,
                           [](const LoggedCall* call) { return call->saved.has_value(); }))
     return;
-  TrialRun run = RunTrial(*kernel_, trial, profile, options_.tier, {options_.threads});
+  TrialRun run = RunTrial(*kernel_, trial, profile, options_.tier, options_.Unwatched());
   if (run.result.verdict != Verdict::kFail) return;
   const auto [smaller, recurrence] =
       saver_->Reduce(run, std::span(earlier_).first(std::min(smallest.trial, earlier_.size())),
@@ -170,6 +170,7 @@ std::vector<RunFinding> KernelSession::ConfirmedFindings() {
 // Makers may share what they have made, so only one runs at a time.
 void KernelSession::StartMaking(size_t index) {
   if (index == making_ || index == trials_.size() || !trials_[index].trial.make) return;
+  if (trials_[index].trial.needs_cuda_judge && options_.gpu == nullptr) return;  // It is skipped.
   const bool ahead = options_.threads > 1;
   if (ahead && made_.valid()) made_.wait();
   made_ = std::async(ahead ? std::launch::async : std::launch::deferred, trials_[index].trial.make);
@@ -209,7 +210,7 @@ void KernelSession::FollowUp(DeclaredRun& declared, size_t index, const Executio
   if (saving_ == Saving::kNothing) return;
   TrialRun& run = declared.run;
   const bool is_of_suite = trials_[index].files.empty();
-  const bool shrinks = is_of_suite && IsShownInFull(findings_);
+  const bool shrinks = is_of_suite && IsShownInFull(failures_);
   FailureSaver::Reduced reduced;
   if (shrinks) {
     if (made_.valid()) made_.wait();  // The isolator runs the makers of earlier trials.
@@ -279,7 +280,7 @@ CaseResult KernelSession::Run(size_t index, const Execution& execution) {
   CaseResult& result = run.result;
   if (!origin.files.empty()) result.path = origin.files.back();
   known_.Apply(result);
-  findings_ += result.FailsTheRun() || result.verdict == Verdict::kError ? 1 : 0;
+  failures_ += result.FailsTheRun() || result.verdict == Verdict::kError ? 1 : 0;
   if (result.verdict == Verdict::kPass) {
     Log(declared, index);
   } else if (result.verdict == Verdict::kFail && !result.FailsAsKnown()) {

@@ -31,7 +31,7 @@ class KernelSession {
   CaseResult Run(size_t index, const Execution& execution);
 
   // The errors and new failures so far.
-  int64_t FindingCount() const { return findings_; }
+  int64_t FailureCount() const { return failures_; }
 
   // A line that names the parameters that have kept their defaults so far. Empty if there are none.
   std::string IdleParametersText() const;
@@ -74,7 +74,7 @@ class KernelSession {
   std::vector<Trial> earlier_;  // That the kernel has been given.
   LseWatch lse_watch_;
   std::map<size_t, bool> is_usable_;  // By variant, once that is known.
-  int64_t findings_ = 0;
+  int64_t failures_ = 0;
   Clock::duration trial_time_ = {};
   Clock::duration shrinking_time_ = {};
   int time_outs_ = 0;

@@ -4,11 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "support/parallel.h"
 #include "verify/engine/tier.h"
 #include "verify/engine/trial.h"
 #include "verify/run/open_kernel.h"
 
 namespace lastbit {
+
+class Gpu;
 
 // The flags of `verify --kernel`.
 struct LiveOptions {
@@ -34,7 +37,11 @@ struct VerifyOptions {
   std::string markdown;
   std::string html;
   int threads = 1;
+  const Gpu* gpu = nullptr;  // For the CUDA judge.
   LiveOptions live;
+
+  // For calls that no progress bar follows.
+  Execution Unwatched() const { return {threads, {}, gpu}; }
 };
 
 struct IdentifyOptions {

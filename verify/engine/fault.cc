@@ -55,8 +55,8 @@ std::string BreachText(Breach breach) {
                                     : "The kernel overwrote the result of an earlier call.";
 }
 
-Findings FaultModel::Diagnose(const Failure& failure, const CaseResult& /*result*/,
-                              const Profile& profile, const Execution& execution) const {
+CatalogueMatches FaultModel::Diagnose(const Failure& failure, const CaseResult& /*result*/,
+                                      const Profile& profile, const Execution& execution) const {
   const auto distance_of = [&](const PlantedFault& planted) {
     return Distance(
         failure.completed,
@@ -73,13 +73,13 @@ Findings FaultModel::Diagnose(const Failure& failure, const CaseResult& /*result
     if (best.second.fault != nullptr) fits.push_back(best);
   }
   std::ranges::stable_sort(fits, {}, &std::pair<double, PlantedFault>::first);
-  Findings findings;
+  CatalogueMatches matches;
   for (const auto& [left, planted] : fits) {
-    findings.suspects.push_back(
+    matches.suspects.push_back(
         {planted, left == 0 ? "gives the kernel's output bit for bit"
                             : Text("removes {:.1f}% of the error", 100 * (1 - left / whole))});
   }
-  return findings;
+  return matches;
 }
 
 std::vector<PlantedFault> VariantsOf(const Fault& fault) {

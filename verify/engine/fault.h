@@ -65,7 +65,7 @@ struct Suspect {
   bool tentative = false;
 };
 
-struct Findings {
+struct CatalogueMatches {
   std::vector<std::string> observations;  // What the failing rows share, in whole sentences.
   std::vector<Suspect> suspects;          // Likeliest first, each fault once.
   bool exhaustive = true;                 // Every fault was tried.
@@ -93,8 +93,8 @@ class FaultModel {
                             const Execution& execution) const = 0;
 
   // The default replays every fault on the whole case, and compares the tensors that it changes.
-  virtual Findings Diagnose(const Failure& failure, const CaseResult& result,
-                            const Profile& profile, const Execution& execution) const;
+  virtual CatalogueMatches Diagnose(const Failure& failure, const CaseResult& result,
+                                    const Profile& profile, const Execution& execution) const;
 
   // Ways to make a failed case smaller, boldest first. They may refer to `failed`.
   virtual std::vector<Shrinker> Shrinkers(const Case& /*failed*/, const CaseResult& /*result*/,

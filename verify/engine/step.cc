@@ -120,8 +120,8 @@ class StepFaults final : public FaultModel {
     return {completed};
   }
 
-  Findings Diagnose(const Failure& failure, const CaseResult& result, const Profile& profile,
-                    const Execution& execution) const override {
+  CatalogueMatches Diagnose(const Failure& failure, const CaseResult& result,
+                            const Profile& profile, const Execution& execution) const override {
     const Case completed = step_.canonical ? step_.canonical(failure.completed) : failure.completed;
     return FaultModel::Diagnose({completed, failure.earlier, failure.breaches, failure.broken},
                                 result, profile, execution);

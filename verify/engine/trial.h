@@ -35,6 +35,7 @@ struct Trial {
   std::string excuse = {};
   // Those of a later release run after all earlier ones, which thus keep their shards.
   int edition = 1;
+  bool needs_cuda_judge = false;  // The CPU would take minutes.
   // If set, makes the first call again with other values of its properties. Gives nothing for one
   // that cannot be changed so, or that the kernel does not take.
   std::function<std::optional<Case>(const Adjustments&)> adjust = {};

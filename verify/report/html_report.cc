@@ -50,7 +50,7 @@ std::string Plots(const std::string& figures) {
   return figures.empty() ? "" : Text(R"(<div class="plots">{}</div>)", figures);
 }
 
-std::string Findings(const CaseResult& result) {
+std::string DetailsAndNotes(const CaseResult& result) {
   std::string html;
   if (!result.diagnosis.empty()) {
     html += Text(R"(<p class="cause">Diagnosis, likeliest first: <b>{}</b></p>)",
@@ -72,7 +72,7 @@ std::string Card(const CaseResult& result, Depth depth) {
   if (!result.profile.empty()) {
     html += Text(R"( <span class="dim">[{}, {}]</span>)", Name(result.tier), Shown(result.profile));
   }
-  html += "</summary>" + Findings(result);
+  html += "</summary>" + DetailsAndNotes(result);
   if (depth != Depth::kDescribed) {
     html += Plots(HeatMap(result) + LengthPlot({&result, 1}) + BudgetBars(result));
   }

@@ -31,7 +31,7 @@ std::string GroupsText(std::string_view heading, std::span<const CaseGroup> grou
 
 bool IsShownInFull(int64_t number) { return number <= kShownInFull; }
 
-std::string FindingText(const CaseResult& result, int64_t number) {
+std::string FailureText(const CaseResult& result, int64_t number) {
   if (IsShownInFull(number)) return CaseText(result);
   if (number > kShownInBrief) {
     return number == kShownInBrief + 1 ? "... and more, which --json lists.\n" : "";

@@ -16,18 +16,18 @@ constexpr size_t kMostGroups = 8;
 constexpr size_t kLongestCell = 200;
 constexpr size_t kLongestCase = 3000;
 
-std::string FindingsTable(const Cases& findings) {
-  if (findings.empty()) return "";
+std::string FailuresTable(const Cases& failures) {
+  if (failures.empty()) return "";
   std::string table =
       "| Case | Verdict | Error / allowance | Likeliest cause |\n|---|---|--:|---|\n";
-  for (const CaseResult* result : std::span(findings).first(std::min(findings.size(), kMostRows))) {
+  for (const CaseResult* result : std::span(failures).first(std::min(failures.size(), kMostRows))) {
     const std::string cause = result->PassesUnexpectedly() ? "Remove it from the known failures."
                               : result->diagnosis.empty()  ? MarkdownCell(result->summary)
                                                           : MarkdownCell(result->diagnosis.front());
     table += Text("| {} | {} | {} | {} |\n", MarkdownCell(result->name), Name(StandingOf(*result)),
                   result->verdict == Verdict::kError ? "" : RatioText(result->worst_ratio), cause);
   }
-  if (findings.size() > kMostRows) table += Text("\nAnd {} more.\n", findings.size() - kMostRows);
+  if (failures.size() > kMostRows) table += Text("\nAnd {} more.\n", failures.size() - kMostRows);
   return table;
 }
 
@@ -66,13 +66,13 @@ std::vector<std::string> Blocks(const RunRecord& run) {
   }
   blocks.push_back(MarkdownDetails("Covered by " + run.coverage.Share(), run.coverage.Lines()));
   blocks.push_back(MarkdownDetails("The run", run.origin.Lines()));
-  Cases findings;
+  Cases failures;
   for (const Standing standing : {Standing::kFail, Standing::kUnexpectedPass, Standing::kError}) {
-    for (const CaseResult* result : those(standing)) findings.push_back(result);
+    for (const CaseResult* result : those(standing)) failures.push_back(result);
   }
-  blocks.push_back(FindingsTable(findings));
-  for (size_t i = 0; i < std::min(findings.size(), kMostInFull); ++i) {
-    blocks.push_back(InFull(*findings[i]));
+  blocks.push_back(FailuresTable(failures));
+  for (size_t i = 0; i < std::min(failures.size(), kMostInFull); ++i) {
+    blocks.push_back(InFull(*failures[i]));
   }
   if (const Cases passes = those(Standing::kPass); !passes.empty() && passes[0]->worst_ratio > 0) {
     blocks.push_back(Text("The closest pass used {} of its allowance: {}\n",

@@ -63,7 +63,7 @@ class Confirmation {
     if (!call) return Outcome::kUnknown;
     ++probes_;
     const Trial probe = {trial_.id, [&] { return std::vector{*call}; }, ""};
-    last_ = RunTrial(kernel_, probe, settings_.profile, settings_.tier, {settings_.threads});
+    last_ = RunTrial(kernel_, probe, settings_.profile, settings_.tier, settings_.execution);
     const Verdict verdict = last_.result.verdict;
     if (verdict != Verdict::kFail && verdict != Verdict::kPass) return Outcome::kUnknown;
     const CallOutcome& outcome = last_.calls.front();

@@ -10,7 +10,7 @@ namespace lastbit {
 struct ConfirmationSettings {
   const Profile& profile;
   Tier tier;
-  int threads;
+  Execution execution;
   std::chrono::steady_clock::time_point deadline;
 };
 

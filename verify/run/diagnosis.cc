@@ -54,22 +54,22 @@ void NoteSymptom(const std::vector<Symptom>& symptoms, CaseResult& result) {
     result.notes.push_back(best->text + '.');
 }
 
-void Report(const Findings& findings, CaseResult& result, Diagnosis& diagnosis) {
+void Report(const CatalogueMatches& matches, CaseResult& result, Diagnosis& diagnosis) {
   std::vector<std::string>& notes = result.notes;
-  notes.insert(notes.end(), findings.observations.begin(), findings.observations.end());
-  diagnosis.searched = findings.exhaustive || !findings.suspects.empty() || findings.replayed;
-  if (findings.suspects.empty()) {
+  notes.insert(notes.end(), matches.observations.begin(), matches.observations.end());
+  diagnosis.searched = matches.exhaustive || !matches.suspects.empty() || matches.replayed;
+  if (matches.suspects.empty()) {
     notes.emplace_back(
-        findings.exhaustive
+        matches.exhaustive
             ? "No catalogue fault explains this."
             : "No catalogue fault that was tried explains this; to save time, some were not.");
     return;
   }
-  const auto& [planted, evidence, tentative] = findings.suspects.front();
+  const auto& [planted, evidence, tentative] = matches.suspects.front();
   notes.push_back(Text("{} cause: {}. {} Replaying it {}.", tentative ? "Possible" : "Likely",
                        planted.Spelling(), planted.fault->wrong, evidence));
   std::vector<std::string> others;
-  for (const Suspect& suspect : findings.suspects) {
+  for (const Suspect& suspect : matches.suspects) {
     if (result.diagnosis.size() == kMostSuspects) break;
     if (!result.diagnosis.empty()) others.push_back(suspect.planted.Spelling());
     result.diagnosis.push_back(suspect.planted.fault->name);
@@ -166,16 +166,17 @@ Diagnosis Diagnostician::Diagnose(TrialRun& run, const Profile& profile,
     if (breach.kind != Breach::kStrayWrite) failure.breaches = {breach.kind};
   }
   SearchCatalogue(culprit.completed, run.result, diagnosis, [&](const FaultModel& model) {
-    Findings findings = Investigate(model, failure, run.result, profile, {execution.threads});
-    Remember(model, findings);
-    return findings;
+    CatalogueMatches matches =
+        Investigate(model, failure, run.result, profile, {execution.threads});
+    Remember(model, matches);
+    return matches;
   });
   return diagnosis;
 }
 
-Findings Diagnostician::Investigate(const FaultModel& model, Failure failure,
-                                    const CaseResult& result, const Profile& profile,
-                                    const Execution& execution) {
+CatalogueMatches Diagnostician::Investigate(const FaultModel& model, Failure failure,
+                                            const CaseResult& result, const Profile& profile,
+                                            const Execution& execution) {
   for (const Record& record : records_) {
     if (record.model == &model && failure.likely.size() < kMostSuspects)
       failure.likely.push_back(record.fault);
@@ -184,20 +185,20 @@ Findings Diagnostician::Investigate(const FaultModel& model, Failure failure,
   if (searches >= kAlwaysSearched) {
     failure.hurried = true;
     failure.effort = kEffortInHurry;
-    Findings findings = model.Diagnose(failure, result, profile, execution);
-    if (!findings.suspects.empty() || searches >= kMostFullSearches) return findings;
+    CatalogueMatches matches = model.Diagnose(failure, result, profile, execution);
+    if (!matches.suspects.empty() || searches >= kMostFullSearches) return matches;
     failure.hurried = false;
   }
   failure.effort = searches++ == 0 ? 1 : kEffortOfLaterSearch;
   return model.Diagnose(failure, result, profile, execution);
 }
 
-void Diagnostician::Remember(const FaultModel& model, const Findings& findings) {
-  for (const Suspect& suspect : findings.suspects) {
+void Diagnostician::Remember(const FaultModel& model, const CatalogueMatches& matches) {
+  for (const Suspect& suspect : matches.suspects) {
     auto record = std::ranges::find(records_, suspect.planted.fault, &Record::fault);
     if (record == records_.end()) record = records_.insert(record, {suspect.planted.fault, &model});
     ++record->explained;
-    record->first += &suspect == findings.suspects.data() ? 1 : 0;
+    record->first += &suspect == matches.suspects.data() ? 1 : 0;
   }
   std::ranges::stable_sort(records_, std::greater(), [](const Record& record) {
     return std::pair(record.explained, record.first);

@@ -41,9 +41,9 @@ class Diagnostician {
   };
 
   bool IsSampled(const TrialRun& run);
-  Findings Investigate(const FaultModel& model, Failure failure, const CaseResult& result,
-                       const Profile& profile, const Execution& execution);
-  void Remember(const FaultModel& model, const Findings& findings);
+  CatalogueMatches Investigate(const FaultModel& model, Failure failure, const CaseResult& result,
+                               const Profile& profile, const Execution& execution);
+  void Remember(const FaultModel& model, const CatalogueMatches& matches);
 
   std::vector<Record> records_;  // Best first.
   std::map<std::string, int> measured_by_family_;

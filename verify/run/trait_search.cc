@@ -1,5 +1,6 @@
 #include "verify/run/trait_search.h"
 
+#include "verify/engine/failure_model.h"
 #include "verify/ops/registry.h"
 #include "verify/run/declarations.h"
 
@@ -11,6 +12,14 @@ constexpr int kMostTraitRounds = 6;
 
 bool IsCleared(const JudgedCall& judged) {
   return judged.result.verdict != Verdict::kFail && judged.result.verdict != Verdict::kError;
+}
+
+bool HasMeasuredCause(const JudgedCall& failure, const Contract& contract) {
+  Profile profile;
+  profile.contract = contract;
+  const FailureModel& model = OpNamed(failure.call->OpName()).Failures();
+  return std::ranges::count(model.Measure(*failure.call, failure.result, profile), Insight::kCause,
+                            &Symptom::insight) > 0;
 }
 
 }  // namespace
@@ -37,6 +46,10 @@ std::vector<KernelTrait> TraitSearch::NextTraits(const JudgedCall& failure,
   if (found.empty() && !std::exchange(probed_, true)) found = Probed(call, contract);
   if (found.empty() && !std::exchange(measured_, true) && MayMeasure()) {
     found = accepted(model->Shortcuts({&call, 1}, failure.result.row_ratios, contract));
+    // A fault can leave a pattern like a shortcut's. It then stands only if it clears the case.
+    if (!found.empty() && (WasProbed() || HasMeasuredCause(failure, contract))) {
+      for (KernelTrait& trait : found) trait.certain = false;
+    }
   }
   return found;
 }

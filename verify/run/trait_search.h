@@ -45,6 +45,9 @@ class TraitSearch {
     return {};
   }
 
+  // Whether such inputs were tried, so that a shortcut of the kernel would have shown there.
+  virtual bool WasProbed() const { return false; }
+
   // Whether to look for shortcuts in the failure itself, which takes a few tenths of a second.
   virtual bool MayMeasure() { return true; }
 

@@ -101,15 +101,14 @@ class Model : public FaultModel {
     return emulation;
   }
 
-  Findings Diagnose(const Failure& failure, const CaseResult& result, const Profile& profile,
-                    const Execution& execution) const override {
+  CatalogueMatches Diagnose(const Failure& failure, const CaseResult& result,
+                            const Profile& profile, const Execution& execution) const override {
     CallContext context(failure.completed, failure.earlier, profile);
-    Findings findings;
+    CatalogueMatches matches;
     if (std::string rows = FailingRowsText(context, result.row_ratios); !rows.empty())
-      findings.observations.push_back(std::move(rows));
-    FindSuspects(context, failure, result.row_ratios, profile.contract, execution.threads,
-                 findings);
-    return findings;
+      matches.observations.push_back(std::move(rows));
+    FindSuspects(context, failure, result.row_ratios, profile.contract, execution.threads, matches);
+    return matches;
   }
 
   std::vector<Shrinker> Shrinkers(const Case& failed, const CaseResult& result,

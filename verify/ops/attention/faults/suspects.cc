@@ -240,20 +240,20 @@ void AddBySymptom(const CallContext& context, const Failure& failure,
 }  // namespace
 
 void FindSuspects(CallContext& context, const Failure& failure, std::span<const float> row_ratios,
-                  const Contract& contract, int threads, Findings& findings) {
+                  const Contract& contract, int threads, CatalogueMatches& matches) {
   if (failure.hurried && failure.likely.empty()) {
-    findings.exhaustive = findings.replayed = false;
+    matches.exhaustive = matches.replayed = false;
   } else if (std::ranges::any_of(row_ratios, [](float ratio) { return ratio > 1; })) {
     Search search(context, failure, row_ratios, contract, threads);
     search.TryAll();
-    findings.replayed = !search.WasCutShort();
+    matches.replayed = !search.WasCutShort();
     for (const Structure& structure : Structures(context)) {
       if (!search.IsExplained() && !search.WasCutShort()) search.TryAll(&structure);
     }
-    findings.suspects = search.Ranking();
-    findings.exhaustive = !failure.hurried && !search.WasCutShort();
+    matches.suspects = search.Ranking();
+    matches.exhaustive = !failure.hurried && !search.WasCutShort();
   }
-  AddBySymptom(context, failure, findings.suspects);
+  AddBySymptom(context, failure, matches.suspects);
 }
 
 }  // namespace lastbit

@@ -44,6 +44,7 @@ std::vector<Trial> AttentionSuite(const Abilities& abilities, const Contract& co
   suite::AddV4Family(planner);
   suite::AddPageOrderFamilies(planner);
   suite::AddSplitFamilies(planner);
+  suite::AddProductionFamily(planner);
   return planner.TakeTrials();
 }
 
