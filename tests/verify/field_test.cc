@@ -410,8 +410,8 @@ TEST(NzCache, IsDiagnosedLikeAPlainOne) {
     faulty.metadata["kv_layout"] = "nz";
     const CaseResult result = VerifyCase(faulty, profile, Tier::kTight, {});
     ASSERT_EQ(result.verdict, Verdict::kFail) << name;
-    const Findings findings = model.Diagnose({faulty}, result, profile, {});
-    EXPECT_TRUE(std::ranges::any_of(findings.suspects, [&](const Suspect& suspect) {
+    const CatalogueMatches matches = model.Diagnose({faulty}, result, profile, {});
+    EXPECT_TRUE(std::ranges::any_of(matches.suspects, [&](const Suspect& suspect) {
       return suspect.planted.fault == &fault;
     })) << name;
     ExpectExcerptKeepsItsRows(faulty);
