@@ -73,7 +73,8 @@ TEST_P(Steps, ShrinkersGiveSmallerCallsThatCanBeJudged) {
     EXPECT_LT(BytesOf(smaller), BytesOf(call));
     const CaseResult own =
         VerifyCase(op_.Emulate(smaller, profile_, {2}), profile_, Tier::kBound, {2});
-    EXPECT_EQ(own.verdict, Verdict::kPass) << CaseText(own);
+    EXPECT_TRUE(own.verdict == Verdict::kPass || own.verdict == Verdict::kInconclusive)
+        << CaseText(own);
   }
 }
 

@@ -234,12 +234,14 @@ std::string ThresholdText(const Property& property, const Criterion& criterion) 
   const bool is_lower = criterion.relation == Relation::kAtLeast;
   if (property.kind == Property::Kind::kNumber)
     return Text("about {:.3g} or {}", criterion.value, is_lower ? "more" : "less");
-  const bool is_exact =
-      !criterion.passes.empty() && std::fabs(criterion.passes.front() - criterion.value) == 1;
-  if (!is_lower && criterion.value <= 1 && is_exact)
-    return criterion.value == 1 ? "at most 1" : "0";
-  if (is_exact) return Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
-  return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
+  if (criterion.passes.empty())
+    return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
+  const std::string side = Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
+  if (std::fabs(criterion.passes.front() - criterion.value) > 1)
+    return Text("{} (the {} that failed is {})", side, is_lower ? "least" : "most",
+                criterion.value);
+  if (!is_lower && criterion.value <= 1) return criterion.value == 1 ? "at most 1" : "0";
+  return side;
 }
 
 std::string CriterionText(const Property& property, const Criterion& criterion) {

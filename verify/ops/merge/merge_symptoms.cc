@@ -168,8 +168,8 @@ class MergeStudy {
     If("weights/undivided", Insight::kCause,
        "The weighted sum is not divided by the sum of the weights",
        [&](const FailedMerge& merge) { return Gives(merge, Right, false); });
-    if (symptoms_.empty()) SolveForWeights();
     DescribeInputs("The output is wrong");
+    if (symptoms_.empty()) SolveForWeights();
   }
 
   // The weight that each part really has in the first row, if they are few enough to tell.

@@ -110,6 +110,17 @@ double Minimize(const std::vector<double>& starts, const std::function<double(do
   return middle;
 }
 
+std::set<int64_t> UsualSplitSizes(const Row& row) {
+  std::set<int64_t> sizes;
+  for (const int64_t tile : kUsualTiles) sizes.insert({tile, 3 * tile, 4 * tile, 5 * tile});
+  for (const int64_t count : {2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64}) {
+    for (const int64_t tile : {1, 16, 32, 48, 64, 96, 128, 192, 256})
+      sizes.insert(((row.length + count - 1) / count + tile - 1) / tile * tile);
+  }
+  std::erase_if(sizes, [&](int64_t size) { return size < 2 || size >= row.length; });
+  return sizes;
+}
+
 std::vector<int64_t> AllBut(int64_t count, int64_t left_out) {
   std::vector<int64_t> numbers;
   for (int64_t i = 0; i < count; ++i) {

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include <set>
 #include "support/text.h"
 #include "verify/engine/symptom.h"
 #include "verify/ops/attention/symptoms/row.h"
@@ -62,6 +63,9 @@ class Guesses {
 
 // The number that makes `cost` least: near the best of `starts`, which ascend.
 double Minimize(const std::vector<double>& starts, const std::function<double(double)>& cost);
+
+// The lengths that a tile or a split of this row commonly has.
+std::set<int64_t> UsualSplitSizes(const Row& row);
 
 // The numbers below `count`, but for `left_out`.
 std::vector<int64_t> AllBut(int64_t count, int64_t left_out);

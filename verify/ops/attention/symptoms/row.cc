@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "emulator/attention/formed_queries.h"
+#include "support/simd.h"
 
 namespace lastbit::symptoms {
 namespace {
@@ -67,13 +68,16 @@ Numbers Row::Softmax(KeyRange keys, const OfPosition& score_of, double with_sink
 Numbers Row::Mix(const Numbers& key_weights) const {
   const int columns = list->Columns();
   Numbers sum(columns);
-  for (int64_t key = 0; key < std::min(list->Size(), std::ssize(key_weights)); ++key) {
-    const double weight = key_weights[key];
-    if (!(std::fabs(weight) > kWeightless)) continue;
-    const float* value = list->Value(key);
+  const int64_t keys = std::min(list->Size(), std::ssize(key_weights));
+  Vectorized([&] {
+    for (int64_t key = 0; key < keys; ++key) {
+      const double weight = key_weights[key];
+      if (!(std::fabs(weight) > kWeightless)) continue;
+      const float* value = list->Value(key);
 #pragma omp simd
-    for (int column = 0; column < columns; ++column) sum[column] += weight * value[column];
-  }
+      for (int column = 0; column < columns; ++column) sum[column] += weight * value[column];
+    }
+  });
   return sum;
 }
 

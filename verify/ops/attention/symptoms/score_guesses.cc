@@ -239,8 +239,11 @@ void GuessSlopes(Guesses& guesses) {
             });
   guesses.TryEach(
       "alibi/local", Insight::kCause,
-      [](const Row& /*row*/) {
-        return std::vector<int64_t>(kUsualTiles.begin(), kUsualTiles.end());
+      [](const Row& row) {
+        const std::set<int64_t> sizes = row.length <= kMostFittedKeys
+                                            ? UsualSplitSizes(row)
+                                            : std::set(kUsualTiles.begin(), kUsualTiles.end());
+        return std::vector(sizes.begin(), sizes.end());
       },
       [&](const Row& row, int64_t tile) {
         return row.Misfit(row.Rescored(

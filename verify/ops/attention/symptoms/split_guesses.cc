@@ -213,13 +213,9 @@ class SplitGuesses {
 
   // The lengths that a split of this row may have.
   std::vector<int64_t> SplitSizes(const Row& row) {
-    std::set<int64_t> sizes(kUsualTiles.begin(), kUsualTiles.end());
+    std::set<int64_t> sizes = UsualSplitSizes(row);
     if (row.band.Size() <= kLongestFitted)
       sizes.insert({RunsOf(row).edges[1], RunsOf(row).edges[1] + 1});
-    for (const int64_t count : {2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64}) {
-      for (const int64_t tile : {1, 16, 32, 48, 64, 96, 128, 192, 256})
-        sizes.insert(((row.length + count - 1) / count + tile - 1) / tile * tile);
-    }
     std::erase_if(sizes, [&](int64_t size) {
       return size < 2 || size >= row.length || size * kMostSplits < row.length;
     });

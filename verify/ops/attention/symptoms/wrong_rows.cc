@@ -120,9 +120,12 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
              percent,
              most_are(Mixture::kNone) || is_lse_right ? "a sum is" : "scores or sums are"));
   }
-  symptoms.push_back({"wrong/any", Insight::kBare,
-                      Text("Rows are wrong by {}{}", percent,
-                           is_lse_right ? ", although their LSE is right" : "")});
+  const char* const of_lse = reader.Outputs().lse.empty() ? ""
+                             : is_lse_right
+                                 ? ", but their LSE is right"
+                                 : ", and their LSE is wrong too, as when the scores are";
+  symptoms.push_back(
+      {"wrong/any", Insight::kBare, Text("Rows are wrong by {}{}", percent, of_lse)});
   return symptoms;
 }
 

@@ -106,9 +106,10 @@ std::vector<KernelTrait> AttentionConventions(const Case& failed, const CaseResu
   const bool doubtful =
       std::ranges::all_of(result.row_ratios, [](float ratio) { return ratio > 1; });
   if (rows.empty_with_numbers && !contract.empty_rows_unwritten) {
-    traits.push_back(Convention(
-        "empty_rows_unwritten", "true",
-        "Rows with no keys hold other numbers than 0, as if unwritten, so callers must mask them"));
+    traits.push_back(
+        Convention("empty_rows_unwritten", "true",
+                   "Rows with no keys are not 0, as when they are never written or a finite mask "
+                   "gives hidden keys equal weights, so callers must mask them"));
     traits.back().catalogued = false;
     traits.back().doubtful = doubtful;
   } else if (rows.empty_with_nan && !contract.empty_rows_nan) {
