@@ -31,7 +31,8 @@ std::vector<Detail> LinesOf(const RunFinding& finding) {
   if (!finding.fault.empty())
     lines.push_back(
         {"catalogue", Text("{} fits: see lastbit faults {}", finding.fault, finding.fault)});
-  if (!finding.smallest.empty())
+  // A lone file has been named already.
+  if (!finding.smallest.empty() && (finding.cases.size() > 1 || !finding.rerun.empty()))
     lines.push_back({"smallest case", Text("{} ({})", OneLine(finding.path), finding.smallest)});
   return lines;
 }

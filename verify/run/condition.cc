@@ -238,7 +238,7 @@ std::string ThresholdText(const Property& property, const Criterion& criterion) 
     return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
   const std::string side = Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
   if (std::fabs(criterion.passes.front() - criterion.value) > 1)
-    return Text("{} (the {} that failed is {})", side, is_lower ? "least" : "most",
+    return Text("{} (the {} that failed is {})", side, is_lower ? "smallest" : "largest",
                 criterion.value);
   if (!is_lower && criterion.value <= 1) return criterion.value == 1 ? "at most 1" : "0";
   return side;

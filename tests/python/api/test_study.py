@@ -71,5 +71,7 @@ def test_lost_keys_under_nearly_equal_scores_are_no_shortcut():
     call = decode(lengths=(455, 390), heads=16, page_size=64, pages=15)
     call |= {name: (call[name] * np.float32(0.2)).astype(BF16) for name in ("q", "kv_cache")}
     out = exact(**call | {"seq_lens": [448, 384]})[0].astype(BF16)
-    assert not lastbit.verify(out, **call).findings
+    (finding,) = lastbit.verify(out, **call).findings
+    assert finding.profile is None
+    assert "have no weight" in finding.summary
     assert not lastbit.calibrate(out=out, **call)

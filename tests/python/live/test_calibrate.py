@@ -68,8 +68,9 @@ def test_a_narrowed_profile_fails_a_later_loss_of_precision(tmp_path):
 
 def test_a_convention_is_one_finding_and_does_not_bury_a_fault(tmp_path):
     done = verify(tmp_path, spec("base2__last_key_lost"), "--dtypes", "bf16", *ONLY)
-    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
-    assert done.status == 1 and 'lse_base = "2"' in finding["profile"]
+    fault, convention = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert done.status == 1 and 'lse_base = "2"' in convention["profile"]
+    assert "no weight" in fault["summary"] and "profile" not in fault
     assert done.verdicts()["witness-bf16"] == "fail"  # It has a row of over 300 keys.
     assert done.verdicts()["dense-bf16"] == "pass"
 

@@ -18,7 +18,7 @@ def findings_of(folder, name, *families):
 
 
 def test_a_threshold_is_bisected_and_the_smallest_case_shows_it(tmp_path):
-    (finding,) = findings_of(tmp_path, "truncated", "witness", "weak", "faint", "pages-16")
+    (finding,) = findings_of(tmp_path, "truncated", "witness", "weak", "long-8192", "pages-16")
     assert finding["summary"].startswith("Keys 777 and above have no weight")
     assert finding["summary"].endswith("only when the request's length is above 777.")
     assert len(finding["cases"]) > 1

@@ -82,7 +82,7 @@ def test_a_fault_at_some_lengths_is_described_by_them(tmp_path):
     done = command.verify(record(tmp_path / "case.safetensors", "key-off-by-one"))
     (finding,) = done.report["findings"]
     assert finding["summary"].startswith("The last key of a request has no weight")
-    assert "length is 1 more than a multiple of" in finding["summary"]
+    assert "Their lengths: 65, 129." in done.stdout
     assert "only under some condition" in done.stdout
     assert "key-off-by-one" in done.case["diagnosis"]
 

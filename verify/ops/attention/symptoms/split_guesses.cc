@@ -234,6 +234,10 @@ class SplitGuesses {
 
   void TryMerge(const char* form, const char* text, const MergeWeight& weight_of) {
     TryBySize(Text("splits/merge {}", form), text, [&](const Row& row, int64_t size) {
+      // A row that is right but for a factor would fit any merge that changes little.
+      if (std::isfinite(row.sink) &&
+          row.Misfit(row.reference, row.Gain(row.reference)) <= kRounding)
+        return double{INFINITY};
       Numbers sum(row.out.size());
       double total = 0;
       for (const SplitState& split : SplitsOf(row, size)) {
