@@ -45,7 +45,8 @@ def test_a_correctly_rounded_output_passes_although_every_element_is_a_tie():
 
 def test_a_real_bug_fails_with_no_finding():
     result = lastbit.verify(FIELD / "bug-aiter-mtp-masked-segment.safetensors")
-    assert result.verdict == "fail" and not result.findings
+    assert result.verdict == "fail"
+    assert [finding.profile for finding in result.findings] == [None]  # No key excuses it.
 
 
 @pytest.mark.parametrize(

@@ -30,4 +30,4 @@ def test_a_correct_kernel_passes_and_little_is_inconclusive(tmp_path):
 def test_a_small_fault_fails(tmp_path, name, family, words):
     done = run(tmp_path, name, "--only", family)
     assert done.status == 1 and words in done.message(f"{family}-e4m3fn"), done.stdout
-    assert "FINDING" not in done.stdout
+    assert "[contract]" not in done.stdout  # No key excuses it.

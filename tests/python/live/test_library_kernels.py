@@ -97,7 +97,8 @@ def test_the_printed_command_reruns_a_saved_sequence(tmp_path):
     variables = on("cuda", tmp_path) | {"TEST_MISDEED": "lengths-by-value"}
     trial = "sequence-growing-in-place"
     run = verify(tmp_path, KERNEL, "--only", trial, "--failures", "kept here", **variables)
-    (line,) = [line for line in run.stdout.splitlines() if "lastbit verify --kernel" in line]
+    assert run.stdout.startswith("FINDING The kernel keeps state from one call to the next")
+    (line,) = [line for line in run.stdout.splitlines() if line.startswith("  rerun")]
     arguments = shlex.split(line.split("lastbit verify --kernel")[1])
     assert len(list((tmp_path / "kept here").iterdir())) >= 2
     assert verify(tmp_path, *arguments, **variables).status == 1
