@@ -43,10 +43,10 @@ def test_a_correctly_rounded_output_passes_although_every_element_is_a_tie():
     assert lastbit.verify(FIELD / "good-torch-math-tied-outputs.safetensors")
 
 
-def test_a_real_bug_fails_with_no_finding():
+def test_no_key_excuses_a_real_bug():
     result = lastbit.verify(FIELD / "bug-aiter-mtp-masked-segment.safetensors")
     assert result.verdict == "fail"
-    assert [finding.profile for finding in result.findings] == [None]  # No key excuses it.
+    assert [finding.profile for finding in result.findings] == [None]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ struct Property {
     kFlag,    // 0 or 1. A call that does not state it has 0.
     kOption,  // A flag for something that a kernel has code of its own for, such as sinks.
     kCount,
+    kLength,  // A count of keys or pages.
     kNumber,
   };
   enum class Scope { kCall, kRequest, kRow };

@@ -111,7 +111,7 @@ CallFacts StepFailures::FactsOf(const Case& call, const CaseResult& result,
   }
   if (result.row_ratios.empty()) return facts;
   if (std::ssize(result.token_lengths) * heads == std::ssize(result.row_ratios)) {
-    facts.AddByRow({"keys", Kind::kCount, Scope::kRow, "the number of keys that the token sees"},
+    facts.AddByRow({"keys", Kind::kLength, Scope::kRow, "the number of keys that the token sees"},
                    [&](int64_t row) { return result.token_lengths[row / heads]; });
   }
   facts.AddByRow({"token", Kind::kCount, Scope::kRow, "the token's index"},

@@ -21,6 +21,7 @@ constexpr double kUnexplainedPasses = 0.15;
 constexpr double kLeastExcluded = 0.3;  // and a criterion must give one for this share of them.
 constexpr double kChance = 2e-3;        // A search tries a few hundred criteria.
 constexpr double kForModulus = 0.97;    // A threshold is the simpler reason.
+constexpr double kForRow = 0.95;        // New calls cannot test it.
 constexpr double kForPlaceInList = 4e-4;
 constexpr int64_t kLargestModulus = 1024;
 
@@ -121,7 +122,7 @@ class Learner {
     if (!std::isfinite(least) || !std::isfinite(most)) return {};
     std::vector<Criterion> candidates = {{property, Relation::kAtLeast, least},
                                          {property, Relation::kAtMost, most}};
-    if (properties_[property].kind != Property::Kind::kCount) return candidates;
+    if (properties_[property].kind == Property::Kind::kNumber) return candidates;
     // Or new calls can vary it.
     const bool is_varied =
         distinct.size() > 1 || properties_[property].scope == Property::Scope::kCall;
@@ -176,6 +177,17 @@ class Learner {
     return IsSure(criterion, passing);
   }
 
+  // Long rows and flat scores hide any small error. After a first reason, they are no second one.
+  bool OnlyLimitsSight(const Criterion& criterion, const Condition& condition) const {
+    const Property& property = properties_[criterion.property];
+    const bool is_length = property.kind == Property::Kind::kLength;
+    if (is_length && criterion.relation == Relation::kAtLeast && criterion.value <= 2) return true;
+    if (std::ranges::all_of(condition, [&](const Criterion& known) { return IsOption(known); }))
+      return false;
+    return property.kind == Property::Kind::kNumber ||
+           (is_length && criterion.relation == Relation::kAtMost);
+  }
+
   std::optional<Criterion> BestAfter(const Condition& condition) const {
     const std::vector<RowSet> passing = PassingRows(condition);
     const double whole = Weight(passing);
@@ -185,12 +197,14 @@ class Learner {
     for (size_t property = 0; property < properties_.Size(); ++property) {
       for (const Criterion& criterion : Candidates(property, condition)) {
         if (proposing_ == Proposing::kOptions && !IsOption(criterion)) continue;
-        if (!Covers(criterion, condition)) continue;
+        if (!Covers(criterion, condition) || OnlyLimitsSight(criterion, condition)) continue;
         const double share = 1 - Weight(passing, &criterion) / whole;
         // An option says which code to read, so it comes before any narrower criterion.
-        const double excluded = (share + (IsOption(criterion) && share > 0.6 ? 1 : 0)) *
-                                (criterion.relation > Relation::kAtMost ? kForModulus : 1) *
-                                (1 - kForPlaceInList * static_cast<double>(property));
+        const double excluded =
+            (share + (IsOption(criterion) && share > 0.6 ? 1 : 0)) *
+            (criterion.relation > Relation::kAtMost ? kForModulus : 1) *
+            (properties_[property].scope == Property::Scope::kRow ? kForRow : 1) *
+            (1 - kForPlaceInList * static_cast<double>(property));
         if (excluded <= most || !IsAllowed(criterion, passing)) continue;
         best = criterion;
         most = excluded;
@@ -338,7 +352,7 @@ std::string ConditionText(const Properties& properties, const Condition& conditi
       clauses.push_back(CriterionText(property, *criterion));
     } else if (other > criterion) {
       const auto [low, high] = std::minmax(criterion->value, other->value);
-      const bool is_count = property.kind == Property::Kind::kCount;
+      const bool is_count = property.kind != Property::Kind::kNumber;
       clauses.push_back(low == high && is_count ? Text("{} is {}", property.text, low)
                         : is_count
                             ? Text("{} is from {} to {}", property.text, low, high)

@@ -150,7 +150,8 @@ class Confirmation {
     if (criterion.passes.empty()) return Trust::kUntestable;
     const Outcome far = ProbeAt(criterion, criterion.usual_pass);
     if (far == Outcome::kFails) return std::nullopt;
-    const bool is_count = log_.KnownProperties()[criterion.property].kind == Property::Kind::kCount;
+    const bool is_count =
+        log_.KnownProperties()[criterion.property].kind != Property::Kind::kNumber;
     double fails = criterion.value;
     double passes = far == Outcome::kPasses ? criterion.usual_pass : criterion.passes.back();
     bool has_passed = far == Outcome::kPasses;

@@ -251,6 +251,10 @@ class MergeStudy {
           [](const FailedMerge& merge) { return std::ranges::count(merge.marks, INFINITY) > 0; });
     where("empty", "a part is empty",
           [](const FailedMerge& merge) { return std::isinf(std::ranges::min(merge.lses)); });
+    where("low",
+          "all LSEs are below -87, as when the maximum starts at 0 or is not subtracted, and every "
+          "weight underflows",
+          [](const FailedMerge& merge) { return std::isfinite(merge.top) && merge.top < -87; });
     where("large",
           "LSEs are beyond 87 either way, as when exp overflows or underflows because the maximum "
           "is not subtracted",

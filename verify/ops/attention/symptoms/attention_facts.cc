@@ -82,7 +82,7 @@ class FactWriter {
     if (problem_.form != CacheForm::kExpanded)
       facts_.AddCount("page size", "the page size", problem_.page_size);
     facts_.AddCount("requests", "the number of requests", std::ssize(problem_.requests));
-    ByRequest("keys", Kind::kCount, "the request's length",
+    ByRequest("keys", Kind::kLength, "the request's length",
               [](const Request& request) { return request.length; });
     ByRequest("queries", Kind::kCount, "the request's number of queries",
               [](const Request& request) { return request.tokens; });
@@ -93,7 +93,7 @@ class FactWriter {
           {"partial page", Kind::kFlag, Scope::kRequest, "the request's last page is partly filled",
            "the request's last page is full"},
           [&](int64_t row) { return RequestOf(row).length % problem_.page_size != 0; });
-      ByRequest("pages", Kind::kCount, "the request's number of pages",
+      ByRequest("pages", Kind::kLength, "the request's number of pages",
                 [](const Request& request) { return std::ssize(request.page_starts); });
     }
   }
@@ -103,7 +103,9 @@ class FactWriter {
         std::ranges::minmax_element(problem_.requests, {}, &Request::length);
     const auto [fewest, most] =
         std::ranges::minmax_element(problem_.requests, {}, &Request::tokens);
-    facts_.AddCount("longest", "the longest request's length", longest->length);
+    facts_.facts.push_back(
+        {{"longest", Kind::kLength, Scope::kCall, "the longest request's length"},
+         {static_cast<double>(longest->length)}});
     facts_.AddCount("tokens", "the number of tokens in the batch", problem_.tokens);
     facts_.AddFlag("ragged", "the requests differ in length", "the requests are equally long",
                    shortest->length != longest->length);
@@ -186,8 +188,8 @@ class FactWriter {
       count("head in group", "the head's index in its group",
             [&](int64_t row) { return row % group; });
     }
-    count("seen", "the number of keys that the row sees",
-          [&](int64_t row) { return std::max<int64_t>(SpanOf(row).Size(), 0); });
+    facts_.AddByRow({"seen", Kind::kLength, Scope::kRow, "the number of keys that the row sees"},
+                    [&](int64_t row) { return std::max<int64_t>(SpanOf(row).Size(), 0); });
     count("first seen", "the first key that the row sees",
           [&](int64_t row) { return SpanOf(row).begin; });
     ByRequest("packed rows", Kind::kCount, "the request's queries times the heads to a KV head",

@@ -33,6 +33,10 @@ std::optional<double> Guesses::Test(const Misfit& misfit_of, double share) const
       return std::nullopt;
     }
   }
+  // An error within rounding leaves nothing to explain, and whatever changes little would fit.
+  const double least_error = 1.5 - share;
+  if (error_squares < least_error * least_error * static_cast<double>(rows_.size() - misses))
+    return std::nullopt;
   if (!(squares < share * share * error_squares)) return std::nullopt;
   // A guess that leaves a row unexplained ranks behind one that leaves none.
   return std::sqrt(squares / static_cast<double>(rows_.size() - misses)) +

@@ -262,12 +262,17 @@ void GuessWindowBegin(EdgeGuesses& begin, int64_t window, int64_t page_size) {
   begin.Try("no context",
             "The window counts from a query's index, not from its position after the context",
             [&](const Row& row) { return row.query - window; });
-  begin.TryBySize("tiles of last query",
-                  "Tiles behind the window are skipped by a later query's window, so earlier "
-                  "queries lose their first keys",
-                  {kUsualTiles.begin(), kUsualTiles.end()}, [&](const Row& row, int64_t tile) {
-                    return std::max(row.band.begin, RoundedDown(row.length - 1 - window, tile));
-                  });
+  for (const int64_t queries : {1 << 30, 128, 64, 32, 16, 8}) {
+    begin.TryBySize("tiles of later query",
+                    "Tiles behind the window are skipped by the window of a block's last query, so "
+                    "its earlier queries lose their first keys",
+                    {kUsualTiles.begin(), kUsualTiles.end()}, [&](const Row& row, int64_t tile) {
+                      const int64_t last =
+                          std::min(RoundedUp(row.query + 1, queries), row.queries) - 1;
+                      return std::max(row.band.begin,
+                                      RoundedDown(row.position + last - row.query - window, tile));
+                    });
+  }
   const auto try_unit = [&](const std::string& unit, int64_t size) {
     begin.Try(
         "down " + unit,

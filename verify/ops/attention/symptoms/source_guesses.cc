@@ -217,6 +217,42 @@ class SourceGuesses {
         });
   }
 
+  // MLA's keys are loaded in two parts, and the rope part may lag behind by a tile.
+  void OfRopeParts() {
+    std::map<int64_t, Numbers> rope_scores;
+    guesses_.TryEach(
+        "position/rope", Insight::kKind,
+        [](const Row& row) {
+          const std::set<int64_t> sizes = UsualSplitSizes(row);
+          std::vector<int64_t> lags = {1};
+          std::ranges::copy_if(sizes, std::back_inserter(lags),
+                               [](int64_t size) { return size % 16 == 0; });
+          return lags;
+        },
+        [&](const Row& row, int64_t lag) {
+          Numbers& rope = rope_scores[row.index];
+          if (rope.empty()) {
+            rope = row.list->Dots(std::span(row.q).first(problem_.latent_width));
+            for (size_t key = 0; key < rope.size(); ++key)
+              rope[key] = row.scaled[key] - rope[key] * problem_.score.scale;
+          }
+          double best = INFINITY;
+          for (const int64_t first : {lag, 2 * lag}) {
+            best = std::min(best, row.Misfit(row.Rescored([&](int64_t key) {
+              return row.Score(key,
+                               row.scaled[key] + (key < first ? 0 : rope[key - lag] - rope[key]));
+            })));
+          }
+          return best;
+        },
+        [](const Choice& choice) {
+          return Text(
+              "Keys get the rope part of the key {} positions before, as when a buffer is not "
+              "filled again",
+              choice.which);
+        });
+  }
+
   void OfPositions() {
     const int64_t page = problem_.page_size;
     for (const int64_t step : {-1, 1}) {
@@ -293,6 +329,7 @@ void GuessSources(Guesses& guesses) {
   sources.OfRows();
   sources.OfRequests();
   sources.OfPositions();
+  if (guesses.Problem().form == CacheForm::kLatent) sources.OfRopeParts();
 }
 
 }  // namespace lastbit::symptoms

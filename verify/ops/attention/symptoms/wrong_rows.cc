@@ -27,6 +27,15 @@ double RelativeError(const Row& row) {
   return std::sqrt(errors / squares);
 }
 
+// The largest result that came out as 0, in a row that is otherwise right. 0 if there is none.
+double LargestFlushed(const Row& row) {
+  double largest = 0;
+  for (size_t column = 0; column < row.out.size(); ++column) {
+    if (row.out[column] == 0) largest = std::max(largest, std::fabs(row.reference[column]));
+  }
+  return row.error <= kRounding ? largest : 0;
+}
+
 // The misfit that is left by the best weights of any kind on these keys. Negative if they are so
 // many that any row would fit.
 double MisfitOfAnyWeights(const Row& row, bool with_hidden) {
@@ -73,6 +82,13 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
   if (std::ranges::all_of(rows, [](const Row& row) { return row.seen == 0; }))
     return {{"empty/not zero", Insight::kDescription,
              "Rows that see no key hold numbers, where 0 is right"}};
+  if (std::ranges::all_of(rows, [](const Row& row) { return LargestFlushed(row) > 0; })) {
+    return {{"flushed/any", Insight::kDescription,
+             Text("Tiny outputs (up to {:.2g}) come out as 0 while larger ones are right, as when "
+                  "weights or a split's partial "
+                  "output pass through fp16 and underflow",
+                  LargestFlushed(rows.front()))}};
+  }
   Numbers errors;
   std::map<Mixture, size_t> mixtures;
   size_t solved = 0;
@@ -102,11 +118,15 @@ std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vecto
                               "when scores, exp or weights have too few bits",
                               percent));
   } else if (most_are(Mixture::kOwnKeys)) {
-    add("weights/wrong", Text("Rows are a mix of the right values with the wrong weights (they err "
-                              "by {}), as when {}",
-                              percent,
-                              is_lse_right ? "weights meet the wrong values, since the LSE is right"
-                                           : "the scores or the softmax are wrong"));
+    add("weights/wrong",
+        Text("Rows are a mix of the right values with the wrong weights (they err by {}), as when "
+             "{}",
+             percent,
+             is_lse_right ? "weights meet the wrong values, since the LSE is right"
+             : reader.Problem().form == CacheForm::kLatent
+                 ? "the keys' rope part or the query is read from the wrong place, or the softmax "
+                   "is wrong"
+                 : "keys or queries are read from the wrong place, or the softmax is wrong"));
   } else if (most_are(Mixture::kNone) && error >= kSmallError) {
     add("values/foreign",
         Text("Rows hold numbers that no weights on their own values give, as when {} from the "
