@@ -165,6 +165,7 @@ std::optional<ErrorStudy> StudyOnGpu(const Gpu& gpu, const AttentionProblem& pro
   const DeviceArray<uint32_t> ulps(gpu, 2 * elements);
   const DeviceArray<StudiedRow> rows(gpu, tiles.size() * kTileRows);
   const DeviceArray<float> quantiles(gpu, 4);
+  rows.Clear();  // Their padding is fetched too.
   const auto run = [&](const AttentionProblem& own, bool keeps_reference, bool compares) {
     const DeviceCall call(gpu, own, outputs);
     Waves waves(call, EveryRow(tiles), {contract, form, Tier::kBound}, Job::kReference);
