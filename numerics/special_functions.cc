@@ -92,9 +92,30 @@ float RcpFtz(float x) {
   return std::copysign(magnitude < FLT_MIN ? 0.0F : static_cast<float>(magnitude), x);
 }
 
+float TanhApprox(float x) {
+  if (std::isnan(x)) return kGpuNan;
+  if (std::fabs(x) >= 8) return std::copysign(1.0F, x);
+  if (std::fabs(x) < Pow2(kFirstTanhBinade)) return x;
+  const int binade = ExponentOf(x) - kFirstTanhBinade;
+  int64_t first_segment = 0;
+  for (int below = 0; below < binade; ++below)
+    first_segment += int64_t{1} << kTanhSegmentBits[below];
+  // The fraction's lowest bits are not read.
+  const int64_t place = FractionOf(x) >> (kFractionBits - kOffsetBits - kTanhSegmentBits[binade]);
+  const auto& [segment, exponent] = kTanhSegments[first_segment + (place >> kOffsetBits)];
+  const int64_t offset = place & kOffsetMask;
+  const int64_t sum = segment.constant * 65536 + segment.linear * offset +
+                      4 * segment.quadratic * TruncatedSquare(offset);
+  const double magnitude = static_cast<double>(sum >> 16) * Pow2(exponent - kFractionBits);
+  return std::copysign(RoundTo(magnitude, kFp32, Rounding::kTowardZero, Overflow::kNonFinite), x);
+}
+
+float DivFullScale(float b) {
+  return std::fabs(b) < FLT_MIN ? 0x1p24F : std::fabs(b) > 0x1p126F ? 0.25F : 1.0F;
+}
+
 float DivFull(float a, float b) {
-  // Scaling both sides keeps the reciprocal normal.
-  const float scale = std::fabs(b) < FLT_MIN ? 0x1p24F : std::fabs(b) > 0x1p126F ? 0.25F : 1.0F;
+  const float scale = DivFullScale(b);
   const float quotient = (a * scale) * RcpFtz(b * scale);
   return std::isnan(quotient) ? kGpuNan : quotient;
 }

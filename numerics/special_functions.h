@@ -15,6 +15,12 @@ float Lg2Ftz(float x);
 // rcp.approx.ftz.f32. Error under 1 ulp.
 float RcpFtz(float x);
 
+// tanh.approx.f32. Relative error under 1.12e-5, which is 2^-16.4.
+float TanhApprox(float x);
+
+// What div.full.f32 multiplies both sides by, to keep the reciprocal of `b` normal.
+float DivFullScale(float b);
+
 // div.full.f32. Error under 2 ulp.
 float DivFull(float a, float b);
 

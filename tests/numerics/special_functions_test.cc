@@ -28,5 +28,17 @@ TEST(SpecialFunctions, MatchHopperHardware) {
   EXPECT_EQ(differing("div_full", [&](size_t i) { return DivFull(x[i], y[i]); }), 0);
 }
 
+// Both ends of every segment, points inside them, and the edges of the range.
+TEST(SpecialFunctions, TanhMatchesHopperHardware) {
+  const Case vectors = LoadCase(test::Vectors("tanh-approx-h100").at(0));
+  const std::vector<float> x = ReadFloats(vectors.Require("x"), "x");
+  const std::vector<float> y = ReadFloats(vectors.Require("y"), "y");
+  ASSERT_GE(x.size(), 1000U);
+  for (size_t i = 0; i < x.size(); ++i) {
+    ASSERT_TRUE(test::SameFloat(TanhApprox(x[i]), y[i])) << x[i];
+    ASSERT_TRUE(test::SameFloat(TanhApprox(-x[i]), -y[i])) << x[i];
+  }
+}
+
 }  // namespace
 }  // namespace lastbit

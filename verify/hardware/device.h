@@ -38,7 +38,7 @@ struct MatrixInstruction {
   int length;  // Products in each result.
 };
 
-enum class SpecialFunction { kExp2, kLog2, kReciprocal };
+enum class SpecialFunction { kExp2, kLog2, kReciprocal, kTanh };
 
 struct SpecialInstruction {
   std::string name;

@@ -79,7 +79,8 @@ DeviceDescription DescribeNvidia(const std::string& name, int architecture) {
   }
   device.special = {{"ex2.approx.ftz", SpecialFunction::kExp2},
                     {"lg2.approx.ftz", SpecialFunction::kLog2},
-                    {"rcp.approx.ftz", SpecialFunction::kReciprocal}};
+                    {"rcp.approx.ftz", SpecialFunction::kReciprocal},
+                    {"tanh.approx", SpecialFunction::kTanh}};
   if (architecture < 80) device.notes.emplace_back("matrix units before sm_80 are not probed");
   if (architecture >= 100) {
     device.notes.emplace_back("tcgen05 and block-scaled instructions are not probed");

@@ -30,8 +30,9 @@ std::vector<float> HardInputs(int64_t count, Random random) {
 
 double Flushed(double x) { return std::fabs(x) < FLT_MIN ? std::copysign(0.0, x) : x; }
 
-// These instructions take a subnormal as zero, and return none.
+// All but tanh take a subnormal as zero, and return none.
 double Exact(SpecialFunction function, float input) {
+  if (function == SpecialFunction::kTanh) return std::tanh(double{input});
   const double x = Flushed(input);
   if (function == SpecialFunction::kExp2) return Flushed(std::exp2(x));
   return Flushed(function == SpecialFunction::kLog2 ? std::log2(x) : 1 / x);
@@ -39,6 +40,7 @@ double Exact(SpecialFunction function, float input) {
 
 float Nvidia(SpecialFunction function, float x) {
   if (function == SpecialFunction::kExp2) return Ex2Ftz(x);
+  if (function == SpecialFunction::kTanh) return TanhApprox(x);
   return function == SpecialFunction::kLog2 ? Lg2Ftz(x) : RcpFtz(x);
 }
 
