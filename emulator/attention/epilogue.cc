@@ -1,6 +1,7 @@
 #include "emulator/attention/epilogue.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "emulator/attention/merge.h"
 #include "numerics/array_math.h"
@@ -25,12 +26,14 @@ class Epilogue {
   float Run() {
     const auto saw_key = [this](const SplitState& state) { return state.sum[lane_] != 0; };
     if (std::none_of(states_.begin(), states_.end(), saw_key)) return Empty();
-    const bool early = sink_ && recipe_.sink != SinkStage::kAfterRounding;
-    const bool merged = states_.size() > 1 || (early && recipe_.sink == SinkStage::kMerge);
-    const std::optional<float> sink = early ? sink_ : std::nullopt;
+    const bool late = sink_ && recipe_.sink == SinkStage::kAfterRounding;
+    const bool pending = sink_ && !late && !states_.front().has_sink[lane_];
+    const bool in_merge = recipe_.sink == SinkStage::kMerge || recipe_.sink == SinkStage::kMergeSum;
+    const bool merged = states_.size() > 1 || (pending && in_merge);
+    const std::optional<float> sink = pending ? sink_ : std::nullopt;
     const float lse = merged ? Merged(sink) : Unsplit(sink);
     const Rounding mode = merged ? recipe_.merge_rounding : recipe_.output_rounding;
-    if (sink_ && !early) {
+    if (late) {
       Round(out_, problem_.out_format, mode);
       return ApplySinkAfterRounding(lse, *sink_);
     }
@@ -43,22 +46,36 @@ class Epilogue {
     RoundArray(values, format, mode, Overflow::kNonFinite);
   }
 
+  int RowWidth() const { return std::max(setting_.whole_value_width, problem_.value_width); }
   bool LseHasSink() const { return problem_.lse_sink == LseSink::kIncluded; }
   float InLseBase(float natural) const {
     return natural * BaseFactor(LseBase::kE, problem_.lse_base);
   }
 
+  // With kFirstSplit, a first split without keys weighs the sink against a maximum of 0. Nothing if
+  // that would lose it.
+  std::optional<float> WeightOfSinkAlone(float sink) const {
+    if (recipe_.sink != SinkStage::kFirstSplit) return std::nullopt;
+    const float weight = setting_.units.SinkWeight(sink, 0);
+    const bool held = std::isnormal(std::ldexp(weight, -recipe_.weight_offset));
+    return held ? std::optional(weight) : std::nullopt;
+  }
+
   float Empty() {
     std::fill(out_.begin(), out_.end(), recipe_.empty_output == EmptyOutput::kNan ? kGpuNan : 0);
-    if (sink_ && LseHasSink()) return InLseBase(*sink_);
+    if (sink_ && LseHasSink()) {
+      const std::optional<float> alone = WeightOfSinkAlone(*sink_);
+      return alone ? setting_.units.Lse(0, *alone, problem_.lse_base) : InLseBase(*sink_);
+    }
     if (recipe_.empty_lse == EmptyLse::kZero) return 0;
     return recipe_.empty_lse == EmptyLse::kPlusInfinity ? INFINITY : -INFINITY;
   }
 
   // out = O / denominator, times the scales that O still lacks.
-  void Normalize(const SplitState& state, float denominator, std::span<float> out) const {
-    const auto read = [this](const Array<float>& tile, std::span<float> row) {
-      for (size_t i = 0; i < row.size(); ++i) row[i] = tile[i * kTileRows + lane_];
+  void Normalize(const SplitState& state, float denominator, std::span<float> out,
+                 float rescale = 1) const {
+    const auto read = [&](const Array<float>& tile, std::span<float> row) {
+      for (size_t i = 0; i < row.size(); ++i) row[i] = tile[i * kTileRows + lane_] * rescale;
       FlushIf(recipe_, row);
     };
     const float scale = setting_.operands.value_scale / recipe_.weight_scale;
@@ -82,34 +99,67 @@ class Epilogue {
     FlushIf(recipe_, out);
   }
 
+  // With kMaximum, if the sink is above every score.
+  float UnsplitBelowSink(float sink) {
+    const SplitState& state = states_.front();
+    const ScoreUnits& units = setting_.units;
+    const float max = state.max[lane_];
+    const float drop = max * units.Factor(LseBase::kE) - sink;
+    const float factor = Exp(recipe_.exp, drop * BaseFactor(LseBase::kE, BaseOf(recipe_.exp)));
+    const float total = std::fma(state.sum[lane_], factor, std::ldexp(1.0F, recipe_.weight_offset));
+    Normalize(state, total, out_, factor);
+    if (std::isinf(sink)) std::ranges::fill(out_, 0.0F);
+    if (!LseHasSink()) return units.Lse(max, state.sum[lane_], problem_.lse_base);
+    return InLseBase(sink) + units.Lse(0, total, problem_.lse_base);
+  }
+
   float Unsplit(std::optional<float> sink) {
     const SplitState& state = states_.front();
     const float max = state.max[lane_];
     const float sum = state.sum[lane_];
-    const LseBase base = BaseOf(recipe_.exp);
-    const float total = sink ? sum + Exp(recipe_.exp, *sink * BaseFactor(LseBase::kE, base) -
-                                                          max * setting_.units.Factor(base))
-                             : sum;
+    if (sink && recipe_.sink == SinkStage::kMaximum &&
+        *sink > max * setting_.units.Factor(LseBase::kE)) {
+      return UnsplitBelowSink(*sink);
+    }
+    const float total = sink ? sum + setting_.units.SinkWeight(*sink, max) : sum;
     Normalize(state, total, out_);
     // A sink far above the keys overflows the sum, and is then all that counts.
     if (sink && LseHasSink() && std::isinf(total)) return InLseBase(*sink);
     return setting_.units.Lse(max, LseHasSink() ? total : sum, problem_.lse_base);
   }
 
-  Part PartOf(const SplitState& state, const Format& stored) const {
+  Part PartOf(const SplitState& state, float sum, const Format& stored) const {
     const float max = state.max[lane_];
-    const float sum = state.sum[lane_];
     if (sum == 0) return {};
+    const float unit = std::ldexp(1.0F, recipe_.weight_offset);
     Part part{.out = std::vector<float>(out_.size())};
-    Normalize(state, recipe_.normalized_partials ? sum : 1, part.out);
+    Normalize(state, recipe_.normalized_partials ? sum : unit, part.out);
     Round(part.out, stored, recipe_.output_rounding);
     if (recipe_.normalized_partials) {
       part.log = setting_.units.Lse(max, sum, recipe_.merge_base);
     } else {
       part.log = max * setting_.units.Factor(recipe_.merge_base);
-      part.sum = sum;
+      part.sum = sum / unit;
     }
     return part;
+  }
+
+  // The first split with the sink in it, for the stages that put it there and if it fits.
+  std::optional<Part> FirstPartWith(float sink, const Format& stored) const {
+    const bool starts = recipe_.sink == SinkStage::kStart;
+    if ((!starts && recipe_.sink != SinkStage::kFirstSplit) || !LseHasSink()) return std::nullopt;
+    const SplitState& state = states_.front();
+    if (state.sum[lane_] != 0) {
+      const float total = state.sum[lane_] + setting_.units.SinkWeight(sink, state.max[lane_]);
+      if (!std::isfinite(total)) return std::nullopt;
+      return PartOf(state, total, stored);
+    }
+    Part part{.out = std::vector<float>(out_.size()),
+              .log = sink * BaseFactor(LseBase::kE, recipe_.merge_base)};
+    if (const std::optional<float> alone = WeightOfSinkAlone(sink)) {
+      part.log = setting_.units.Lse(0, *alone, recipe_.merge_base);
+    }
+    return std::isfinite(part.log) ? std::optional(part) : std::nullopt;
   }
 
   // The first level of a merge in two.
@@ -121,7 +171,7 @@ class Epilogue {
       Part& group = groups.emplace_back();
       if (std::ranges::all_of(members, &std::vector<float>::empty, &Part::out)) continue;
       group.out.resize(out_.size());
-      group.log = MergeParts(recipe_, members, std::nullopt, stored, group.out);
+      group.log = MergeParts(recipe_, members, std::nullopt, stored, RowWidth(), group.out);
       Round(group.out, stored, recipe_.merge_rounding);
     }
     return groups;
@@ -130,20 +180,30 @@ class Epilogue {
   float Merged(std::optional<float> sink) {
     const Format& stored = FormatOf(recipe_.partial_type, problem_.out_format);
     std::vector<Part> parts;
-    for (const SplitState& state : states_) parts.push_back(PartOf(state, stored));
+    for (const SplitState& state : states_) {
+      parts.push_back(PartOf(state, state.sum[lane_], stored));
+    }
+    if (std::optional<Part> first = sink ? FirstPartWith(*sink, stored) : std::nullopt) {
+      parts.front() = std::move(*first);
+      sink.reset();
+    }
     if (recipe_.merge_group > 0) parts = MergedInGroups(parts, stored);
     float lse = 0;
     if (!sink || !LseHasSink()) {
-      lse = MergeParts(recipe_, parts, std::nullopt, stored, sink ? out_.first(0) : out_);
+      lse =
+          MergeParts(recipe_, parts, std::nullopt, stored, RowWidth(), sink ? out_.first(0) : out_);
     }
-    if (sink && std::isinf(*sink * BaseFactor(LseBase::kE, recipe_.merge_base)) && *sink > 0) {
+    if (sink && std::isinf(*sink * BaseFactor(LseBase::kE, recipe_.merge_base)) && *sink > 0 &&
+        !SinkJoinsMergeSum(recipe_, std::ssize(parts))) {
       std::fill(out_.begin(), out_.end(), 0.0F);
       if (LseHasSink()) return InLseBase(*sink);
     } else if (sink) {
-      const float with_sink = MergeParts(recipe_, parts, sink, stored, out_);
+      const float with_sink = MergeParts(recipe_, parts, sink, stored, RowWidth(), out_);
       if (LseHasSink()) lse = with_sink;
     }
-    return lse * BaseFactor(recipe_.merge_base, problem_.lse_base);
+    const float factor = BaseFactor(recipe_.merge_base, problem_.lse_base);
+    const bool divides = recipe_.lse_form == LseForm::kDivided && factor < 1;
+    return divides ? lse / std::numbers::log2e_v<float> : lse * factor;
   }
 
   // A framework's elementwise operations after the kernel: logaddexp, exp and a product.

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "emulator/attention/softmax_steps.h"
+#include "emulator/attention/triton_sum.h"
 #include "numerics/array_math.h"
 #include "numerics/convert.h"
 
@@ -16,7 +17,8 @@ class Merger {
     std::fill(out.begin(), out.end(), 0.0F);
   }
 
-  float Online(std::span<const Part* const> parts) {
+  // `sink` is in the base of the merge.
+  float Online(std::span<const Part* const> parts, std::optional<float> sink = {}) {
     float max = -INFINITY;
     float sum = 0;
     for (const Part* part : parts) {
@@ -30,8 +32,9 @@ class Merger {
       Combine(out_, of_old, part->out, of_new, recipe_.merge_fusion);
       max = next;
     }
+    if (sink) sum += Power(*sink - max);
     Divide(sum);
-    return AddLog(max, sum);
+    return sink && std::isinf(sum) ? *sink : AddLog(max, sum);
   }
 
   float GlobalMax(std::span<const Part* const> parts) {
@@ -39,6 +42,35 @@ class Merger {
     AddWeighted(parts, max);
     Divide(sum);
     return AddLog(max, sum);
+  }
+
+  float Shares(std::span<const Part* const> parts) {
+    const auto [max, sum] = MaxAndSum(parts);
+    const Divider divide(recipe_.merge_division, sum);
+    for (const Part* part : parts) AddTimes(*part, divide(Power(part->log - max)));
+    return AddLog(max, sum);
+  }
+
+  float TritonSum(std::span<const Part* const> parts, int row_width) {
+    float max = -INFINITY;
+    for (const Part* part : parts) max = std::max(max, part->log);
+    std::vector<WeightedRow> sums;
+    std::vector<WeightedRow> rows;
+    for (const Part* part : parts) {
+      const float weight = Power(part->log - max);
+      sums.push_back({{&part->sum, 1}, weight});
+      rows.push_back({part->out, weight});
+    }
+    const TritonReduction reduction(recipe_, std::ssize(parts), row_width);
+    reduction.AddRows(rows, out_);
+    const std::array<float, 2> totals = reduction.AddNumbers(sums);
+    const std::array<Divider, 2> dividers = {
+        {{recipe_.merge_division, totals[0]}, {recipe_.merge_division, totals[1]}}};
+    for (int64_t column = 0; column < std::ssize(out_); ++column) {
+      out_[column] = dividers[reduction.TotalFor(column)](out_[column]);
+    }
+    FlushIf(recipe_, out_);
+    return AddLog(max, totals[0]);
   }
 
   float GlobalLse(std::span<const Part* const> parts, std::optional<float> sink) {
@@ -75,8 +107,9 @@ class Merger {
   }
 
   float AddLog(float max, float sum) const {
-    const float log = Log(recipe_.merge_log, sum);
-    const float factor = BaseFactor(BaseOf(recipe_.merge_log), recipe_.merge_base);
+    const LogFunction function = LogFor(recipe_.merge_log, recipe_.merge_base);
+    const float log = Log(function, sum);
+    const float factor = BaseFactor(BaseOf(function), recipe_.merge_base);
     return Fuses() ? std::fma(log, factor, max) : log * factor + max;
   }
 
@@ -102,11 +135,12 @@ class Merger {
     FlushIf(recipe_, values);
   }
 
+  void AddTimes(const Part& part, float weight) {
+    Combine(out_, 1, part.out, weight, Fuses() ? MergeFusion::kNew : MergeFusion::kNone);
+  }
+
   void AddWeighted(std::span<const Part* const> parts, float reference) {
-    for (const Part* part : parts) {
-      Combine(out_, 1, part->out, Power(part->log - reference),
-              Fuses() ? MergeFusion::kNew : MergeFusion::kNone);
-    }
+    for (const Part* part : parts) AddTimes(*part, Power(part->log - reference));
   }
 
   // Parts are dealt out to lanes, which are added by a butterfly.
@@ -132,12 +166,19 @@ class Merger {
   std::vector<float> scratch_;
 };
 
+Merge MergeOf(const Recipe& recipe, int64_t parts) {
+  return parts <= recipe.merge_online_up_to ? Merge::kOnline : recipe.merge;
+}
+
 }  // namespace
 
+bool SinkJoinsMergeSum(const Recipe& recipe, int64_t parts) {
+  return recipe.sink == SinkStage::kMergeSum && MergeOf(recipe, parts) == Merge::kOnline;
+}
+
 float MergeParts(const Recipe& recipe, std::span<const Part> parts, std::optional<float> sink,
-                 const Format& stored, std::span<float> out) {
-  const Merge merge =
-      std::ssize(parts) <= recipe.merge_online_up_to ? Merge::kOnline : recipe.merge;
+                 const Format& stored, int row_width, std::span<float> out) {
+  const Merge merge = MergeOf(recipe, std::ssize(parts));
   std::vector<const Part*> all;
   for (const Part& part : parts) all.push_back(&part);
   Merger merger(recipe, out);
@@ -146,7 +187,10 @@ float MergeParts(const Recipe& recipe, std::span<const Part> parts, std::optiona
   }
   const Part of_sink{.out = {},
                      .log = sink.value_or(0) * BaseFactor(LseBase::kE, recipe.merge_base)};
+  if (sink && SinkJoinsMergeSum(recipe, std::ssize(parts))) return merger.Online(all, of_sink.log);
   if (sink) all.push_back(&of_sink);
+  if (merge == Merge::kShares) return merger.Shares(all);
+  if (merge == Merge::kTritonSum) return merger.TritonSum(all, row_width);
   if (merge == Merge::kOnline) return merger.Online(all);
   if (merge == Merge::kGlobalMax) return merger.GlobalMax(all);
   if (merge == Merge::kGlobalLse) return merger.GlobalLse(all, std::nullopt);

@@ -19,8 +19,12 @@ struct Part {
 
 // Fills `out`, unrounded, and returns the LSE in the merge base. At least one part saw a key.
 // `sink` is a natural logit, below +inf, that is counted in the LSE and takes its share of the
-// weight. `stored` is the format in which a pairwise merge keeps its running output.
+// weight. `stored` is the format in which a pairwise merge keeps its running output. `out`
+// may be only some of the `row_width` columns.
 float MergeParts(const Recipe& recipe, std::span<const Part> parts, std::optional<float> sink,
-                 const Format& stored, std::span<float> out);
+                 const Format& stored, int row_width, std::span<float> out);
+
+// Whether a sink is only added to the sum of the weights, and is no part of its own.
+bool SinkJoinsMergeSum(const Recipe& recipe, int64_t parts);
 
 }  // namespace lastbit

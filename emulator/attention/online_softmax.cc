@@ -19,6 +19,8 @@ struct Stage {
   Lanes max = {};            // The tile's own, and then the running one.
   Lanes factor = {};         // a
   std::array<int, kTileRows> reached = {};  // Whether the tile meets the row's span.
+  bool is_short = false;                    // The keys end before the tile does.
+  bool of_own_keys = false;                 // It lies past the split's restart.
 };
 
 // One turn of the kernel's loop.
@@ -57,6 +59,7 @@ class SplitReplay {
         split_(split),
         threads_(threads),
         end_(std::min(split.end, rows.length)),
+        restart_(std::clamp(split.restart, std::min(split.begin, end_), end_)),
         columns_(setting.problem.value_width),
         checks_operands_(setting.requires_finite),
         sums_(recipe_.IsPaired() ? 2 : 1,
@@ -67,7 +70,8 @@ class SplitReplay {
     state_.max = AllLanes(recipe_.initial_max);
     state_.out.resize(static_cast<size_t>(columns_) * kTileRows);
     if (recipe_.accumulation == Accumulation::kFusedFinish) state_.last_tile = state_.out;
-    const int64_t tiles = (end_ - split_.begin + split_.stride - 1) / split_.stride;
+    if (recipe_.sink == SinkStage::kStart && split_.is_first) StartFromSinks();
+    const int64_t tiles = TilesIn(split_.begin, restart_) + TilesIn(restart_, end_);
     const int64_t turns = recipe_.IsPaired() ? (tiles + 1) / 2 : tiles;
     const int64_t wave = std::min(turns, WaveLength());
     room.resize(wave);
@@ -85,6 +89,30 @@ class SplitReplay {
   }
 
  private:
+  int64_t TilesIn(int64_t begin, int64_t end) const {
+    return (end - begin + split_.stride - 1) / split_.stride;
+  }
+
+  // Rows that are left out get their sink at the end: one that is infinite, that has no keys here,
+  // or that the LSE must not include.
+  void StartFromSinks() {
+    const AttentionProblem& problem = setting_.problem;
+    if (problem.sinks.empty() || problem.lse_sink != LseSink::kIncluded) return;
+    Lanes sums = {};
+    for (int row = 0; row < rows_.size; ++row) {
+      const float sink = problem.sinks[problem.PlaceOf(rows_.rows[row]).head];
+      const bool in_base2 = setting_.units.Factor(LseBase::kTwo) == 1;
+      const float max = in_base2 ? sink * BaseFactor(LseBase::kE, LseBase::kTwo)
+                                 : sink / setting_.units.Factor(LseBase::kE);
+      const bool has_keys = rows_.first[row] < std::min(rows_.visible[row], end_);
+      if (!has_keys || !std::isfinite(max)) continue;
+      state_.max[row] = max;
+      state_.has_sink[row] = true;
+      sums[row] = std::ldexp(SumsRounded() ? recipe_.weight_scale : 1, recipe_.weight_offset);
+    }
+    sums_[0].Start(sums);
+  }
+
   // Long enough to repay starting threads, and at most a few hundred megabytes.
   int64_t WaveLength() const {
     constexpr int64_t kKeysPerThread = 4096;
@@ -135,6 +163,13 @@ class SplitReplay {
   // The dot products of `count` keys, over the elements [first, last).
   void AddScores(const Stage& stage, int count, int first, int last, float* scores) const {
     if (first >= last || count == 0) return;
+    // A short last run is padded, so that its two halves are still instructions of their own.
+    const int width = setting_.problem.qk_width;
+    const int cut = width / 32 * 32 + EarlyProducts(width % 32);
+    if (recipe_.interleave_scores && first < cut && cut < last) {
+      AddScores(stage, count, first, cut, scores);
+      return AddScores(stage, count, cut, last, scores);
+    }
     const Instruction& instruction = setting_.operands.scores;
     setting_.multiply(
         {instruction.unit, instruction.operands, &queries_[static_cast<size_t>(first) * kTileRows],
@@ -172,7 +207,7 @@ class SplitReplay {
       if (!stage.keys.HasKey(key)) continue;
       const auto scores = std::span(stage.weights).subspan(size_t{kTileRows} * key, kTileRows);
       if (!problem.score.IsPlain()) {
-        CapAndBias(problem, recipe_, setting_.operands.score_scale, rows_, first + key, scores);
+        CapAndBias(problem, recipe_, setting_.operands.folded, rows_, first + key, scores);
       }
       for (int row = 0; problem.visibility.mask && row < rows_.size; ++row) {
         if (!Sees(problem, rows_, row, first + key)) scores[row] = recipe_.mask_score;
@@ -181,7 +216,7 @@ class SplitReplay {
   }
 
   // Masks the scores outside each row's span, and returns the row's largest.
-  Lanes Mask(Stage& stage, int64_t first) const {
+  Lanes Mask(Stage& stage, int64_t first, int64_t end) const {
     const auto in_tile = [&](int64_t position) {
       return static_cast<int>(std::clamp<int64_t>(position - first, 0, recipe_.tile));
     };
@@ -190,7 +225,7 @@ class SplitReplay {
     Lanes masked;
     for (int row = 0; row < kTileRows; ++row) {
       skipped[row] = in_tile(rows_.first[row]);
-      seen[row] = in_tile(std::min(rows_.visible[row], end_));
+      seen[row] = in_tile(std::min(rows_.visible[row], end));
       stage.reached[row] = seen[row] > skipped[row] ? 1 : 0;
       masked[row] = stage.reached[row] ? recipe_.mask_score : -INFINITY;
     }
@@ -217,8 +252,15 @@ class SplitReplay {
 
   // Tile `index` of the split, which may lie past its end.
   void Score(Stage& stage, int64_t index) const {
-    const int64_t first = split_.begin + index * split_.stride;
-    const auto count = static_cast<int>(std::clamp<int64_t>(end_ - first, 0, recipe_.tile));
+    const int64_t before_restart = TilesIn(split_.begin, restart_);
+    stage.of_own_keys = index >= before_restart;
+    const int64_t first = stage.of_own_keys ? restart_ + (index - before_restart) * split_.stride
+                                            : split_.begin + index * split_.stride;
+    const int64_t end = stage.of_own_keys ? end_ : restart_;
+    const auto count = static_cast<int>(std::clamp<int64_t>(end - first, 0, recipe_.tile));
+    const int64_t listed = setting_.problem.requests[rows_.request].length - rows_.origin;
+    stage.is_short = first + recipe_.tile >
+                     std::min({split_.end, listed, stage.of_own_keys ? listed : split_.restart});
     stage.keys.Read(setting_.problem, recipe_, setting_.operands, rows_, first, count);
     // A finite mask gives weight even to the places past the last key.
     const size_t places = std::isfinite(recipe_.mask_score) && count > 0 ? recipe_.tile : count;
@@ -226,7 +268,7 @@ class SplitReplay {
     ComputeScores(stage, count, index % 2 == 1);
     stage.keys.ScaleScores(stage.weights);
     ApplyRules(stage, first, count);
-    stage.max = Mask(stage, first);
+    stage.max = Mask(stage, first, end);
   }
 
   void UpdateMax(Stage& stage) {
@@ -278,7 +320,7 @@ class SplitReplay {
     const Format& format = setting_.operands.weights;
     const Overflow overflow = format.Bits() == 8 ? Overflow::kSaturate : Overflow::kNonFinite;
     RoundArray(stage.rounded, format, recipe_.weight_rounding, overflow);
-    if (!recipe_.interleave_values) return;
+    if (!InterleavesValues(recipe_)) return;
     stage.interleaved.resize(static_cast<size_t>(depth) * kTileRows);
     for (ptrdiff_t key = 0; key < depth; ++key) {
       std::copy_n(&stage.rounded[key * kTileRows], kTileRows,
@@ -287,7 +329,7 @@ class SplitReplay {
   }
 
   void ComputeWeights(Stage& stage) const {
-    setting_.units.WeightArguments(stage.max, stage.weights);
+    setting_.units.WeightArguments(stage.max, stage.is_short, stage.weights);
     if (recipe_.exp_degree > 0) {
       PolynomialExpArray(recipe_.exp_degree, BaseOf(recipe_.exp), stage.weights);
     } else {
@@ -329,7 +371,7 @@ class SplitReplay {
   // out += the rounded weights of `stage` times the values of `keys`, from the column `first` on.
   void AddValues(const Stage& stage, const KeyTile& keys, int first, std::span<float> out) const {
     if (keys.Depth() == 0 || out.empty()) return;
-    const Array<float>& weights = recipe_.interleave_values ? stage.interleaved : stage.rounded;
+    const Array<float>& weights = InterleavesValues(recipe_) ? stage.interleaved : stage.rounded;
     const Instruction& instruction = setting_.operands.values;
     setting_.multiply(
         {instruction.unit, instruction.operands, weights.data(), keys.Values() + first, 1,
@@ -346,7 +388,8 @@ class SplitReplay {
     AddValues(stage, stage.keys, columns.begin, scratch);
     const bool deferred = recipe_.accumulation == Accumulation::kFusedFinish;
     const bool fused = recipe_.accumulation != Accumulation::kUnfused;
-    const Lanes factor = deferred ? turn.factor_before : stage.factor;
+    Lanes factor = deferred ? turn.factor_before : stage.factor;
+    if (!fused && recipe_.flush_subnormals) Scale(std::exchange(factor, AllLanes(1)), own);
     const auto reached = stage.reached;
     float* terms = deferred ? Part(state_.last_tile, columns).data() : scratch.data();
     Vectorized([&] {
@@ -389,7 +432,9 @@ class SplitReplay {
 
   void AddToOutput(const Turn& turn, Columns columns) {
     if (recipe_.IsPaired()) return AddPair(turn, columns);
-    if (recipe_.accumulation != Accumulation::kChained) return AddSeparately(turn, columns);
+    const bool chained = recipe_.accumulation == Accumulation::kChained ||
+                         (recipe_.own_keys_chained && turn.first.of_own_keys);
+    if (!chained) return AddSeparately(turn, columns);
     const std::span<float> own = Part(state_.out, columns);
     Scale(turn.first.factor, own);
     AddValues(turn.first, turn.first.keys, columns.begin, own);
@@ -402,6 +447,7 @@ class SplitReplay {
   const Split& split_;
   int threads_;
   int64_t end_;
+  int64_t restart_;
   int columns_;
   bool checks_operands_;
   std::vector<RowSum> sums_;

@@ -16,6 +16,7 @@ struct ReplaySetting {
   ScoreUnits units;
   MultiplyFunction multiply;
   bool requires_finite = false;  // Refuses NaN or infinity in an operand that a row uses.
+  int whole_value_width = 0;     // If the problem has only some of the kernel's columns.
 };
 
 // The state at the end of a split. A row that saw no key has a sum of zero.
@@ -28,6 +29,8 @@ struct SplitState {
   // out * last_factor + last_tile.
   Array<float> last_tile;
   Lanes last_factor = {};
+
+  std::array<bool, kTileRows> has_sink = {};  // The row started from its sink.
 };
 
 // `split` is in the positions of `rows`. A row's result does not depend on the other rows: tiles

@@ -41,12 +41,14 @@ Instruction InstructionFor(MatrixUnit unit, const Format& operands) {
   return {unit, HasInstruction(unit, operands) ? operands : kFp16};
 }
 
-// A remainder shorter than 32 keeps its order.
 void Interleave(std::span<float> row) {
-  for (size_t first = 0; first + 32 <= row.size(); first += 32) {
+  for (size_t first = 0; first < row.size(); first += 32) {
+    const auto count = static_cast<int>(std::min<size_t>(row.size() - first, 32));
     std::array<float, 32> run;
-    for (int k = 0; k < 32; ++k) run[InterleavedIndex(k)] = row[first + k];
-    std::copy(run.begin(), run.end(), &row[first]);
+    for (int k = 0; k < count; ++k) run[InterleavedIndex(k)] = row[first + k];
+    const int early = EarlyProducts(count);
+    std::copy_n(run.begin(), early, &row[first]);
+    std::copy_n(run.begin() + 16, count - early, row.data() + first + early);
   }
 }
 
@@ -66,15 +68,18 @@ OperandPlan::OperandPlan(const AttentionProblem& problem, const Recipe& recipe, 
   folds_query_scale = of_queries.has_value();
   folds_cache_scale =
       of_keys && of_values && (!scaled || (!rounds && recipe.cache_scale != CacheScale::kFp32));
-  score_scale = of_queries.value_or(1.0F);
+  folded.queries = of_queries.value_or(1.0F);
   if (folds_cache_scale) {
-    score_scale *= of_keys.value_or(1.0F);
+    folded.keys = of_keys.value_or(1.0F);
     value_scale = of_values.value_or(1.0F);
   } else if (CanFoldTokenScales(problem, recipe, weights)) {
     folds_cache_scale = folds_token_scales = true;
+    folded.applied = recipe.scale_order == ScaleOrder::kInTurn;
   } else if (!rounds) {
     form = Dequantization::kExact;
   }
+
+  score_scale = folded.queries * folded.keys;
 
   Format operands = folds_query_scale && form != Dequantization::kExact ? dequantized : kFp32;
   for (const RowSource* source : {&problem.keys, &problem.values}) {
@@ -108,9 +113,9 @@ void KeyTile::ScaleByKey(std::span<const float> scales, std::span<float> lanes) 
 void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const OperandPlan& plan,
                    const RowTile& tile, int64_t first, int count) {
   const int block =
-      recipe.interleave_values ? 32 : InstructionLength(plan.values.unit, plan.values.operands);
+      InterleavesValues(recipe) ? 32 : InstructionLength(plan.values.unit, plan.values.operands);
   depth_ = (count + block - 1) / block * block;
-  shared_ = !recipe.interleave_scores && !recipe.interleave_values &&
+  shared_ = !recipe.interleave_scores && !InterleavesValues(recipe) &&
             problem.keys.parts.front().tensor == problem.values.parts.front().tensor;
   value_stride_ = shared_ ? problem.qk_width : problem.value_width;
   const size_t key_width = problem.qk_width;
@@ -137,6 +142,9 @@ void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const 
     if (row != kNoKey) present_[index] = 1;
     if (row != kNoKey && plan.folds_token_scales) {
       key_scales_[index] = problem.keys.parts.front().ScaleOfRow(row);
+      if (plan.folded.applied) {
+        key_scales_[index] *= static_cast<float>(problem.score.scale) * plan.folded.queries;
+      }
       value_scales_[index] = problem.values.parts.front().ScaleOfRow(row);
       finite_ &= std::isfinite(key_scales_[index]) && std::isfinite(value_scales_[index]);
     }
@@ -144,7 +152,7 @@ void KeyTile::Read(const AttentionProblem& problem, const Recipe& recipe, const 
     read(problem.keys, key);
     if (recipe.interleave_scores) Interleave(key);
     if (shared_) continue;
-    const size_t place = recipe.interleave_values ? InterleavedIndex(index) : index;
+    const size_t place = InterleavesValues(recipe) ? InterleavedIndex(index) : index;
     read(problem.values, {&values_[place * value_width], value_width});
   }
 }

@@ -1,10 +1,12 @@
 // What a recipe feeds its matrix unit: formats, scales, and the rows of one tile at a time.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "emulator/attention/problem.h"
 #include "emulator/attention/recipe.h"
+#include "emulator/attention/softmax_steps.h"
 #include "support/simd.h"
 
 namespace lastbit {
@@ -27,13 +29,22 @@ struct OperandPlan {
   bool folds_cache_scale;
   // A key's own scale multiplies its score, and its value's its weight before that is rounded.
   bool folds_token_scales = false;
-  float score_scale = 1;  // The folded scales of queries and keys.
+  FoldedScales folded;
+  float score_scale = 1;  // Their product.
   float value_scale = 1;  // The folded scale of the values.
 };
 
 // Where product k of a run stands in interleaved order.
 constexpr int64_t InterleavedIndex(int64_t k) {
   return k / 32 * 32 + k / 2 % 2 * 16 + k % 32 / 4 * 2 + k % 2;
+}
+
+// How many of a run's `count` products come first.
+constexpr int EarlyProducts(int count) { return count / 4 * 2 + std::min(count % 4, 2); }
+
+// A tile of 16 keys is a single instruction.
+inline bool InterleavesValues(const Recipe& recipe) {
+  return recipe.interleave_values && recipe.tile > 16;
 }
 
 // The queries of `tile`, laid out [element][kTileRows]. Rows that see no key are zero.

@@ -22,6 +22,30 @@ const Format& FormatOf(ValueType type, const Format& same) {
   return type == ValueType::kSame ? same : FormatNamed(Name(type));
 }
 
+std::optional<std::string> Contradiction(const Recipe& recipe) {
+  const SplitPlan plan = recipe.split_plan;
+  if ((plan == SplitPlan::kChunks || plan == SplitPlan::kCapped) && recipe.split_length == 0) {
+    return Text("the split plan '{}' needs a 'split_length'", Name(plan));
+  }
+  if (recipe.IsPaired() && recipe.accumulation != Accumulation::kChained) {
+    return Text("the traversal '{}' needs the accumulation 'chained'", Name(recipe.traversal));
+  }
+  if (recipe.weight_offset > 0 &&
+      (recipe.exp == ExpFunction::kExpf || recipe.exp == ExpFunction::kExactExp)) {
+    return Text("a 'weight_offset' needs an exp of base 2, not '{}'", Name(recipe.exp));
+  }
+  if (recipe.own_keys_chained && recipe.accumulation == Accumulation::kFusedFinish) {
+    return "'own_keys_chained' cannot go with the accumulation 'fused-finish'";
+  }
+  if (recipe.tile_origin != TileOrigin::kSplit && plan == SplitPlan::kRoundRobin) {
+    return "the split plan 'round-robin' needs the tile_origin 'split'";
+  }
+  if (recipe.sum_warps > 0 && recipe.sum_terms == SumTerms::kMatrixUnit) {
+    return "'sum_warps' cannot go with the sum_terms 'matrix-unit'";
+  }
+  return std::nullopt;
+}
+
 void Validate(const Recipe& recipe) {
   constexpr int kLongestTile = 1 << 14;
   constexpr int kMostProcessors = 1 << 16;
@@ -48,14 +72,12 @@ void Validate(const Recipe& recipe) {
   RequireBetween("merge_online_up_to", recipe.merge_online_up_to, 0, kMostProcessors);
   RequireBetween("merge_group", recipe.merge_group, 0, kMostProcessors);
   RequirePowerOfTwo("merge_lanes", recipe.merge_lanes, 256);
+  RequirePowerOfTwo("merge_warps", recipe.merge_warps, 32);
+  RequireBetween("weight_offset", recipe.weight_offset, 0, 15);
+  RequireBetween("sum_warps", recipe.sum_warps, 0, 32);
+  RequireBetween("split_empty_granules", recipe.split_empty_granules, 0, 1);
 
-  const SplitPlan plan = recipe.split_plan;
-  if ((plan == SplitPlan::kChunks || plan == SplitPlan::kCapped) && recipe.split_length == 0) {
-    Refuse("the split plan '{}' needs a 'split_length'", Name(plan));
-  }
-  if (recipe.IsPaired() && recipe.accumulation != Accumulation::kChained) {
-    Refuse("the traversal '{}' needs the accumulation 'chained'", Name(recipe.traversal));
-  }
+  if (const auto reason = Contradiction(recipe)) Refuse("{}", *reason);
 }
 
 }  // namespace lastbit

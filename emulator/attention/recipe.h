@@ -5,6 +5,8 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
+#include <string>
 
 #include "emulator/attention/problem.h"
 #include "emulator/attention/query_form.h"
@@ -42,6 +44,14 @@ constexpr auto NamesOf(Traversal) {
   return Names("forward", "backward", "paired", "paired-direct");
 }
 
+// Where the first tile begins.
+enum class TileOrigin {
+  kSplit,
+  kWindow,   // At the first key that a block of `split_rows` rows sees.
+  kOwnKeys,  // At the split's start, and anew at the first of the queries' own keys.
+};
+constexpr auto NamesOf(TileOrigin) { return Names("split", "window", "own-keys"); }
+
 enum class ScoreOrder { kLatentFirst, kRopeFirst, kSeparate };
 constexpr auto NamesOf(ScoreOrder) { return Names("latent-first", "rope-first", "separate"); }
 
@@ -59,8 +69,16 @@ enum class ScaleProduct {
   kFp32,       // fp32(sm_scale) * fp32(log2 e)
   kFp64,       // fp32(sm_scale) * log2 e, rounded once.
   kUnrounded,  // sm_scale * log2 e, rounded once.
+  kFp32Log2e,  // sm_scale * fp32(log2 e), rounded once.
 };
-constexpr auto NamesOf(ScaleProduct) { return Names("fp32", "fp64", "unrounded"); }
+constexpr auto NamesOf(ScaleProduct) { return Names("fp32", "fp64", "unrounded", "fp32-log2e"); }
+
+// How c takes in the folded scales of queries and keys.
+enum class ScaleOrder {
+  kTogether,  // c * (q * k)
+  kInTurn,    // (c * q) * k
+};
+constexpr auto NamesOf(ScaleOrder) { return Names("together", "in-turn"); }
 
 // The argument of exp for a score x, k being what is left of the scale.
 enum class Exponent {
@@ -84,21 +102,34 @@ enum class TanhFunction {
   kExact,
   kExp,      // 1 - 2 / (e^2y + 1)
   kSigmoid,  // 2 / (1 + e^-2y) - 1
-  kChopped,  // To 11 fraction bits: as far off as PTX lets tanh.approx be, but no model of it.
+  kChopped,  // To 11 fraction bits: as far off as PTX lets tanh.approx be.
+  kApprox,   // tanh.approx
 };
-constexpr auto NamesOf(TanhFunction) { return Names("exact", "exp", "sigmoid", "chopped"); }
+constexpr auto NamesOf(TanhFunction) {
+  return Names("exact", "exp", "sigmoid", "chopped", "approx");
+}
 
-enum class LogFunction { kLg2, kLogf, kLog2f, kExactLog2, kExactLog };
+enum class CapForm {
+  kRatio,       // cap * tanh(S * (sm_scale / cap))
+  kRcp,         // cap * tanh((S * sm_scale) * rcp.approx(cap))
+  kReciprocal,  // The same, with the correctly rounded 1 / cap.
+  kFolded,      // tanh(S * (sm_scale / cap)) stands in for S, and the cap for sm_scale.
+};
+constexpr auto NamesOf(CapForm) { return Names("ratio", "rcp", "reciprocal", "folded"); }
+
+// `kLogfOrLog2f` is whichever has the base that is wanted.
+enum class LogFunction { kLg2, kLogf, kLog2f, kExactLog2, kExactLog, kLogfOrLog2f };
 constexpr auto NamesOf(LogFunction) {
-  return Names("lg2", "logf", "log2f", "exact-log2", "exact-log");
+  return Names("lg2", "logf", "log2f", "exact-log2", "exact-log", "logf-or-log2f");
 }
 
 enum class Division {
   kRcp,         // Times the special-function unit's reciprocal.
   kReciprocal,  // Times the correctly rounded reciprocal.
   kDivide,
+  kDivFull,  // As kRcp, but a denominator near either end of the range is scaled first.
 };
-constexpr auto NamesOf(Division) { return Names("rcp", "reciprocal", "divide"); }
+constexpr auto NamesOf(Division) { return Names("rcp", "reciprocal", "divide", "div-full"); }
 
 // The terms that a lane adds to its sum.
 enum class SumTerms {
@@ -137,12 +168,15 @@ enum class LseForm {
   kUnfused,
   kFusedMax,
   kFusedLog,
-  kDividedMax,     // m / log2(e) in place of m * ln 2.
-  kBase2,          // Added in base 2, and then converted.
-  kBase2FusedMax,  // Likewise.
+  kDividedMax,         // m / log2(e) in place of m * ln 2.
+  kBase2,              // Added in base 2, and then converted.
+  kBase2FusedMax,      // Likewise.
+  kFusedMaxFromBase2,  // As kFusedMax, but m's natural factor is that of base 2 times ln 2.
+  kDivided,            // As kDividedMax, and a merged LSE is divided by log2(e) too.
 };
 constexpr auto NamesOf(LseForm) {
-  return Names("unfused", "fused-max", "fused-log", "divided-max", "base2", "base2-fused-max");
+  return Names("unfused", "fused-max", "fused-log", "divided-max", "base2", "base2-fused-max",
+               "fused-max-from-base2", "divided");
 }
 
 enum class SplitPlan {
@@ -154,9 +188,12 @@ enum class SplitPlan {
   kPacked,      // Requests packed in order into equal budgets, one a processor.
   kCapped,      // Equal ranges, as many as length and idle processors allow.
   kWaves,       // Equal ranges, as few as nearly fill whole waves of blocks.
+  kDynamic,   // Each block of rows cuts the tiles that it sees into its request's share of ranges.
+  kSegments,  // A power of two of equal ranges, enough to fill the processors several times.
 };
 constexpr auto NamesOf(SplitPlan) {
-  return Names("none", "even", "chunks", "round-robin", "balanced", "packed", "capped", "waves");
+  return Names("none", "even", "chunks", "round-robin", "balanced", "packed", "capped", "waves",
+               "dynamic", "segments");
 }
 
 enum class Merge {
@@ -164,8 +201,12 @@ enum class Merge {
   kGlobalMax,  // Weights against the largest LSE, then one division.
   kGlobalLse,  // Weights against the merged LSE, and no division.
   kPairwise,   // One part at a time, normalised and stored after each.
+  kShares,     // Weights against the largest LSE, each divided by their sum.
+  kTritonSum,  // As kGlobalMax, with both sums in the order of tl.sum on `merge_warps` warps.
 };
-constexpr auto NamesOf(Merge) { return Names("online", "global-max", "global-lse", "pairwise"); }
+constexpr auto NamesOf(Merge) {
+  return Names("online", "global-max", "global-lse", "pairwise", "shares", "triton-sum");
+}
 
 // Which product of o * f1 + part * f2 is fused into the sum.
 enum class MergeFusion { kOld, kNew, kNone };
@@ -175,11 +216,19 @@ enum class SinkStage {
   kDenominator,    // Added to l, or to the merged LSE.
   kMerge,          // One last part of the merge, even in a row that is not split.
   kAfterRounding,  // Applied to the rounded output, which is rounded again.
+  kStart,          // The first split starts with the sink as m, and with l = 1.
+  kFirstSplit,     // Added to the l of the first split.
+  kMergeSum,       // Added to the sum of an online merge, even in a row that is not split.
+  kMaximum,        // Joins m at the end, so that O and l are rescaled once more.
 };
-constexpr auto NamesOf(SinkStage) { return Names("denominator", "merge", "after-rounding"); }
+constexpr auto NamesOf(SinkStage) {
+  return Names("denominator", "merge", "after-rounding", "start", "first-split", "merge-sum",
+               "maximum");
+}
 
-enum class EmptyOutput { kZero, kNan };
-constexpr auto NamesOf(EmptyOutput) { return Names("zero", "nan"); }
+// With `kZeroOrNan` the replay has zeros, and NaN matches them.
+enum class EmptyOutput { kZero, kNan, kZeroOrNan };
+constexpr auto NamesOf(EmptyOutput) { return Names("zero", "nan", "zero-or-nan"); }
 
 enum class EmptyLse { kMinusInfinity, kPlusInfinity, kZero };
 constexpr auto NamesOf(EmptyLse) { return Names("-inf", "+inf", "zero"); }
@@ -192,6 +241,8 @@ struct Recipe {
   ValueType operand_type = ValueType::kSame;
   CacheScale cache_scale = CacheScale::kRounded;
   int tile = 64;
+  TileOrigin tile_origin = TileOrigin::kSplit;
+  bool compact_lists = false;  // The holes of a top-k list are closed first.
   Traversal traversal = Traversal::kForward;
   ScoreOrder score_order = ScoreOrder::kLatentFirst;
   int odd_tile_start = 0;  // The element at which every second tile's dot products start.
@@ -200,15 +251,19 @@ struct Recipe {
   bool interleave_scores = false;
   bool interleave_values = false;
   Accumulation accumulation = Accumulation::kChained;
+  bool own_keys_chained = false;  // With kOwnKeys, their tiles are chained in any case.
   bool flush_subnormals = false;  // In the fp32 arithmetic outside the matrix unit.
 
   // From scores to weights.
   ScoreScale score_scale = ScoreScale::kBase2;
   ScaleProduct scale_product = ScaleProduct::kFp32;
+  ScaleOrder scale_order = ScaleOrder::kTogether;
   Exponent weight_exponent = Exponent::kFused;
+  bool last_tile_unfused = false;  // The mask of a short tile keeps x out of the difference.
   Exponent rescale_exponent = Exponent::kDifference;
   ExpFunction exp = ExpFunction::kEx2Ftz;
   TanhFunction tanh = TanhFunction::kExact;
+  CapForm cap_form = CapForm::kRatio;
   float mask_score = -INFINITY;  // Stands in for S.
   float initial_max = -INFINITY;
   float rescale_threshold = 0;  // m stays unless it would rise by more, in powers of two.
@@ -217,6 +272,7 @@ struct Recipe {
   ValueType weight_type = ValueType::kSame;
   Rounding weight_rounding = Rounding::kNearestEven;
   float weight_scale = 1;  // Weights are multiplied by this before they are rounded.
+  int weight_offset = 0;   // Added to the argument of exp2, so that l includes it too.
 
   // The row sum. A tile is cut into groups, whose keys are dealt out to lanes in runs.
   bool sum_rounded = false;
@@ -224,6 +280,7 @@ struct Recipe {
   SumUpdate sum_update = SumUpdate::kFused;
   bool sum_each_tile = false;  // Lanes and groups are added in every tile, and not at the end.
   int sum_group = 0;           // 0 is the whole tile.
+  int sum_warps = 0;           // Groups are dealt out to this many warps; 0 is one for each.
   int sum_lanes = 4;
   int sum_run = 2;
   Reduction lane_order = Reduction::kRising;
@@ -242,9 +299,11 @@ struct Recipe {
   int split_granule = 1;
   int split_overhead = 0;
   int split_overhead_min_rows = 0;  // There is no overhead unless a request has this many rows.
+  int split_empty_granules = 1;     // What a request without keys costs, besides the overhead.
   int split_tail = 0;               // A last range no longer than this joins the one before.
   int split_rows = 64;
-  bool split_lists_alike = false;  // The top-k lists of a request's tokens share one plan.
+  bool split_lists_alike = false;     // The top-k lists of a request's tokens share one plan.
+  bool split_by_query_count = false;  // Requests with equally many queries are a call apart.
   int processor_count = 132;
 
   // The merge.
@@ -257,11 +316,13 @@ struct Recipe {
   ExpFunction merge_exp = ExpFunction::kEx2Ftz;
   LogFunction merge_log = LogFunction::kLg2;
   int merge_lanes = 1;
+  int merge_warps = 4;
   MergeFusion merge_fusion = MergeFusion::kOld;
   Division merge_division = Division::kRcp;
   Rounding merge_rounding = Rounding::kNearestEven;
 
   SinkStage sink = SinkStage::kDenominator;
+  Exponent sink_exponent = Exponent::kUnfused;  // Where the sink is added to l.
   EmptyOutput empty_output = EmptyOutput::kZero;
   EmptyLse empty_lse = EmptyLse::kMinusInfinity;
 
@@ -280,6 +341,8 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("operand_type", recipe.operand_type);
   visit("cache_scale", recipe.cache_scale);
   visit("tile", recipe.tile);
+  visit("tile_origin", recipe.tile_origin);
+  visit("compact_lists", recipe.compact_lists);
   visit("traversal", recipe.traversal);
   visit("score_order", recipe.score_order);
   visit("odd_tile_start", recipe.odd_tile_start);
@@ -287,13 +350,17 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("interleave_scores", recipe.interleave_scores);
   visit("interleave_values", recipe.interleave_values);
   visit("accumulation", recipe.accumulation);
+  visit("own_keys_chained", recipe.own_keys_chained);
   visit("flush_subnormals", recipe.flush_subnormals);
   visit("score_scale", recipe.score_scale);
   visit("scale_product", recipe.scale_product);
+  visit("scale_order", recipe.scale_order);
   visit("weight_exponent", recipe.weight_exponent);
+  visit("last_tile_unfused", recipe.last_tile_unfused);
   visit("rescale_exponent", recipe.rescale_exponent);
   visit("exp", recipe.exp);
   visit("tanh", recipe.tanh);
+  visit("cap_form", recipe.cap_form);
   visit("mask_score", recipe.mask_score);
   visit("initial_max", recipe.initial_max);
   visit("rescale_threshold", recipe.rescale_threshold);
@@ -302,11 +369,13 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("weight_type", recipe.weight_type);
   visit("weight_rounding", recipe.weight_rounding);
   visit("weight_scale", recipe.weight_scale);
+  visit("weight_offset", recipe.weight_offset);
   visit("sum_rounded", recipe.sum_rounded);
   visit("sum_terms", recipe.sum_terms);
   visit("sum_update", recipe.sum_update);
   visit("sum_each_tile", recipe.sum_each_tile);
   visit("sum_group", recipe.sum_group);
+  visit("sum_warps", recipe.sum_warps);
   visit("sum_lanes", recipe.sum_lanes);
   visit("sum_run", recipe.sum_run);
   visit("lane_order", recipe.lane_order);
@@ -321,9 +390,11 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("split_granule", recipe.split_granule);
   visit("split_overhead", recipe.split_overhead);
   visit("split_overhead_min_rows", recipe.split_overhead_min_rows);
+  visit("split_empty_granules", recipe.split_empty_granules);
   visit("split_tail", recipe.split_tail);
   visit("split_rows", recipe.split_rows);
   visit("split_lists_alike", recipe.split_lists_alike);
+  visit("split_by_query_count", recipe.split_by_query_count);
   visit("processor_count", recipe.processor_count);
   visit("partial_type", recipe.partial_type);
   visit("normalized_partials", recipe.normalized_partials);
@@ -334,13 +405,18 @@ void ForEachField(R& recipe, Visit&& visit) {
   visit("merge_exp", recipe.merge_exp);
   visit("merge_log", recipe.merge_log);
   visit("merge_lanes", recipe.merge_lanes);
+  visit("merge_warps", recipe.merge_warps);
   visit("merge_fusion", recipe.merge_fusion);
   visit("merge_division", recipe.merge_division);
   visit("merge_rounding", recipe.merge_rounding);
   visit("sink", recipe.sink);
+  visit("sink_exponent", recipe.sink_exponent);
   visit("empty_output", recipe.empty_output);
   visit("empty_lse", recipe.empty_lse);
 }
+
+// In what way its fields contradict each other, if they do.
+std::optional<std::string> Contradiction(const Recipe& recipe);
 
 // Refuses values out of range, and fields that contradict each other.
 void Validate(const Recipe& recipe);

@@ -17,9 +17,25 @@ std::vector<ReplaySetting> SettingsOf(const AttentionProblem& problem, const Rec
   for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
     const OperandPlan operands(problem, recipe, kv_head);
     settings.push_back(
-        {problem, recipe, operands, {recipe, problem.score, operands.score_scale}, multiply});
+        {problem, recipe, operands, {recipe, problem.score, operands.folded}, multiply});
   }
   return settings;
+}
+
+// Null if the recipe takes the problem as it is.
+std::shared_ptr<const AttentionProblem> Prepared(const AttentionProblem& problem,
+                                                 const Recipe& recipe) {
+  const bool compacts = recipe.compact_lists && problem.sparse;
+  if (recipe.query == QueryForm() && !compacts) return nullptr;
+  auto prepared = std::make_shared<AttentionProblem>(WithQueriesOf(recipe, problem));
+  for (Request& request :
+       std::span(prepared->requests).first(compacts ? problem.requests.size() : 0)) {
+    // The holes stay behind the list's end, since tiles of rows still reach that far.
+    const auto holes = std::ranges::stable_partition(request.page_starts,
+                                                     [](int64_t slot) { return slot != kNoKey; });
+    request.length = holes.begin() - request.page_starts.begin();
+  }
+  return prepared;
 }
 
 AttentionOutputs ReplayWith(const Replayer& replayer, const AttentionProblem& problem,
@@ -31,11 +47,24 @@ AttentionOutputs ReplayWith(const Replayer& replayer, const AttentionProblem& pr
 }  // namespace
 
 Replayer::Replayer(const AttentionProblem& problem, const Recipe& recipe, MultiplyFunction multiply)
-    : formed_(recipe.query == QueryForm()
-                  ? nullptr
-                  : std::make_shared<AttentionProblem>(WithQueriesOf(recipe, problem))),
+    : formed_(Prepared(problem, recipe)),
       settings_(SettingsOf(formed_ ? *formed_ : problem, recipe, multiply)),
-      splits_(PlanSplits(problem, recipe)) {}
+      planner_(formed_ ? *formed_ : problem, recipe) {}
+
+void MatchEmptyRow(const Recipe& recipe, std::span<const float> kernel, std::span<float> replay) {
+  const bool allows_nan = recipe.empty_output == EmptyOutput::kZeroOrNan;
+  for (size_t i = 0; i < replay.size(); ++i) {
+    if (kernel[i] == replay[i] || (allows_nan && std::isnan(kernel[i]))) replay[i] = kernel[i];
+  }
+}
+
+bool SeesAnyKey(const AttentionProblem& problem, const RowTile& tile, int lane) {
+  for (int64_t position = tile.first[lane]; position < tile.visible[lane]; ++position) {
+    if (Sees(problem, tile, lane, position) && KeyRow(problem, tile, position) != kNoKey)
+      return true;
+  }
+  return false;
+}
 
 AttentionOutputs Replayer::Run(const RowTile& tile, int threads) const {
   const ReplaySetting& setting = settings_[tile.kv_head];

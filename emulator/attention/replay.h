@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "emulator/attention/online_softmax.h"
@@ -27,6 +28,12 @@ AttentionOutputs GatherTiles(
     const AttentionProblem& problem, const Execution& execution,
     const std::function<AttentionOutputs(const RowTile&, int)>& replay_tile);
 
+// In a row without keys, copies into `replay` those of the kernel's words that the recipe leaves
+// open: the sign of a zero, and perhaps NaN.
+void MatchEmptyRow(const Recipe& recipe, std::span<const float> kernel, std::span<float> replay);
+
+bool SeesAnyKey(const AttentionProblem& problem, const RowTile& tile, int lane);
+
 // Replays single tiles of rows. `problem` and `recipe` must outlive it.
 class Replayer {
  public:
@@ -37,15 +44,20 @@ class Replayer {
     for (ReplaySetting& setting : settings_) setting.requires_finite = true;
   }
 
+  // Says that the problem has only some of the `width` columns, which keep their lanes.
+  void SetWholeValueWidth(int width) {
+    for (ReplaySetting& setting : settings_) setting.whole_value_width = width;
+  }
+
   // The outputs of the tile's rows, in its order.
   AttentionOutputs Run(const RowTile& tile, int threads) const;
 
-  const std::vector<Split>& SplitsOf(const RowTile& tile) const { return splits_[tile.request]; }
+  std::vector<Split> SplitsOf(const RowTile& tile) const { return planner_.For(tile); }
 
  private:
-  std::shared_ptr<const AttentionProblem> formed_;  // If the recipe changes the queries.
+  std::shared_ptr<const AttentionProblem> formed_;  // If the recipe changes the queries or lists.
   std::vector<ReplaySetting> settings_;             // One for each KV head.
-  std::vector<std::vector<Split>> splits_;
+  SplitPlanner planner_;
 };
 
 }  // namespace lastbit

@@ -26,29 +26,32 @@ RowSum::RowSum(const Recipe& recipe, const Instruction& instruction, MultiplyFun
       multiply_(multiply),
       group_keys_(recipe.sum_group > 0 ? std::min(recipe.sum_group, recipe.tile) : recipe.tile),
       groups_((recipe.tile + group_keys_ - 1) / group_keys_),
+      warps_(recipe.sum_warps > 0 ? std::min(recipe.sum_warps, groups_) : groups_),
       lanes_(recipe.sum_terms == SumTerms::kMatrixUnit ? 1
                                                        : std::min(recipe.sum_lanes, group_keys_)),
       ones_(recipe.sum_terms == SumTerms::kMatrixUnit ? group_keys_ : 0, 1.0F),
-      sums_(recipe.sum_each_tile ? 1 : groups_ * lanes_) {}
+      sums_(recipe.sum_each_tile ? 1 : warps_ * lanes_) {}
 
-void RowSum::CollectTerms(std::span<const float> weights, int group, int lane) {
+void RowSum::CollectTerms(std::span<const float> weights, int warp, int lane) {
   terms_.clear();
   if (recipe_.sum_terms == SumTerms::kMatrixUnit) {
-    return AddWithMatrixUnit(weights, group, terms_.emplace_back());
+    return AddWithMatrixUnit(weights, warp, terms_.emplace_back());
   }
-  const int end = std::min<int>((group + 1) * group_keys_, std::ssize(weights) / kTileRows);
   const int run = recipe_.sum_run;
   bool completes_pair = false;
-  for (int first = group * group_keys_ + lane * run; first < end; first += lanes_ * run) {
-    for (ptrdiff_t key = first; key < std::min(first + run, end); ++key) {
-      Lanes weight;
-      std::copy_n(&weights[key * kTileRows], kTileRows, weight.begin());
-      if (completes_pair) {
-        terms_.back() = Add(terms_.back(), weight);
-      } else {
-        terms_.push_back(weight);
+  for (int group = warp; group < groups_; group += warps_) {
+    const int end = std::min<int>((group + 1) * group_keys_, std::ssize(weights) / kTileRows);
+    for (int first = group * group_keys_ + lane * run; first < end; first += lanes_ * run) {
+      for (ptrdiff_t key = first; key < std::min(first + run, end); ++key) {
+        Lanes weight;
+        std::copy_n(&weights[key * kTileRows], kTileRows, weight.begin());
+        if (completes_pair) {
+          terms_.back() = Add(terms_.back(), weight);
+        } else {
+          terms_.push_back(weight);
+        }
+        completes_pair = recipe_.sum_terms == SumTerms::kPairs && !completes_pair;
       }
-      completes_pair = recipe_.sum_terms == SumTerms::kPairs && !completes_pair;
     }
   }
 }
@@ -76,14 +79,14 @@ void RowSum::Fold(const Lanes& factor, std::span<Lanes> terms, Reduction order, 
 
 void RowSum::Update(const Lanes& factor, std::span<const float> weights) {
   if (recipe_.sum_each_tile) {
-    std::vector<Lanes> of_groups(groups_);
+    std::vector<Lanes> of_groups(warps_);
     std::vector<Lanes> of_lanes(lanes_);
-    for (int group = 0; group < groups_; ++group) {
+    for (int warp = 0; warp < warps_; ++warp) {
       for (int lane = 0; lane < lanes_; ++lane) {
-        CollectTerms(weights, group, lane);
+        CollectTerms(weights, warp, lane);
         of_lanes[lane] = Sum(Reduction::kSequential, terms_);
       }
-      of_groups[group] = Sum(recipe_.lane_order, of_lanes);
+      of_groups[warp] = Sum(recipe_.lane_order, of_lanes);
     }
     return Fold(factor, of_groups, recipe_.group_order, sums_[0]);
   }

@@ -20,11 +20,14 @@ class RowSum {
 
   void Scale(const Lanes& factor);
 
+  // Sets the l that it starts from.
+  void Start(const Lanes& sum) { sums_[0] = sum; }
+
   Lanes Total() const;
 
  private:
-  // Fills `terms_` with what one lane of one group adds.
-  void CollectTerms(std::span<const float> weights, int group, int lane);
+  // Fills `terms_` with what one lane of one warp adds.
+  void CollectTerms(std::span<const float> weights, int warp, int lane);
   void AddWithMatrixUnit(std::span<const float> weights, int group, Lanes& sum) const;
   void Fold(const Lanes& factor, std::span<Lanes> terms, Reduction order, Lanes& sum) const;
 
@@ -33,9 +36,10 @@ class RowSum {
   MultiplyFunction multiply_;
   int group_keys_;
   int groups_;
+  int warps_;
   int lanes_;
   std::vector<float> ones_;
-  std::vector<Lanes> sums_;  // [group][lane], or one for all if they are added in every tile.
+  std::vector<Lanes> sums_;  // [warp][lane], or one for all if they are added in every tile.
   std::vector<Lanes> terms_;
 };
 

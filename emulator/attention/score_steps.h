@@ -3,15 +3,15 @@
 
 #include <span>
 
-#include "emulator/attention/recipe.h"
+#include "emulator/attention/softmax_steps.h"
 
 namespace lastbit {
 
 float Tanh(TanhFunction function, float x);
 
-// Replaces the dot products of one key, in each lane of `tile`, by scores in natural units.
-// `folded` is the product of the operands' scales that the matrix unit did not see.
-void CapAndBias(const AttentionProblem& problem, const Recipe& recipe, float folded,
+// Replaces the dot products of one key, in each lane of `tile`, by scores in natural units, or
+// in units of the cap if the recipe folds that.
+void CapAndBias(const AttentionProblem& problem, const Recipe& recipe, const FoldedScales& folded,
                 const RowTile& tile, int64_t position, std::span<float> scores);
 
 }  // namespace lastbit

@@ -50,6 +50,7 @@ float BaseFactor(LseBase from, LseBase to) {
 float Base2Scale(ScaleProduct product, double sm_scale) {
   const auto rounded = static_cast<float>(sm_scale);
   if (product == ScaleProduct::kFp32) return rounded * kLog2e;
+  if (product == ScaleProduct::kFp32Log2e) return static_cast<float>(sm_scale * double{kLog2e});
   return static_cast<float>((product == ScaleProduct::kFp64 ? rounded : sm_scale) *
                             std::numbers::log2e);
 }
@@ -62,6 +63,11 @@ LseBase BaseOf(ExpFunction function) {
 LseBase BaseOf(LogFunction function) {
   const bool natural = function == LogFunction::kLogf || function == LogFunction::kExactLog;
   return natural ? LseBase::kE : LseBase::kTwo;
+}
+
+LogFunction LogFor(LogFunction function, LseBase base) {
+  if (function != LogFunction::kLogfOrLog2f) return function;
+  return base == LseBase::kE ? LogFunction::kLogf : LogFunction::kLog2f;
 }
 
 float Exp(ExpFunction function, float x) {
@@ -114,6 +120,7 @@ float Log(LogFunction function, float x) {
     case LogFunction::kLogf:
       return CudaLogf(x);
     case LogFunction::kLog2f:
+    case LogFunction::kLogfOrLog2f:
       return CudaLog2f(x);
     case LogFunction::kExactLog2:
       return static_cast<float>(std::log2(double{x}));
@@ -126,19 +133,31 @@ float Log(LogFunction function, float x) {
 Divider::Divider(Division division, float denominator)
     : divides_(division == Division::kDivide),
       denominator_(denominator),
-      reciprocal_(division == Division::kRcp ? RcpFtz(denominator) : 1 / denominator) {}
+      prescale_(division == Division::kDivFull ? DivFullScale(denominator) : 1),
+      reciprocal_(division == Division::kRcp || division == Division::kDivFull
+                      ? RcpFtz(denominator * prescale_)
+                      : 1 / denominator) {}
 
 void Divider::Apply(std::span<float> values) const {
+  if (prescale_ != 1) ScaleArray(values, prescale_);
   if (!divides_) return ScaleArray(values, reciprocal_);
   for (float& value : values) value /= denominator_;
 }
 
-ScoreUnits::ScoreUnits(const Recipe& recipe, const ScoreFunction& function, float folded)
+bool FoldsCap(const Recipe& recipe, const ScoreFunction& function) {
+  return recipe.cap_form == CapForm::kFolded && function.softcap > 0 && function.slopes.empty() &&
+         !function.bias;
+}
+
+ScoreUnits::ScoreUnits(const Recipe& recipe, const ScoreFunction& function, FoldedScales folded)
     : recipe_(recipe) {
-  const double sm_scale = function.IsPlain() ? function.scale : 1;
-  if (!function.IsPlain()) folded = 1;
-  const float natural = static_cast<float>(sm_scale) * folded;
-  const float base2 = Base2Scale(recipe.scale_product, sm_scale) * folded;
+  const bool scaled = !function.IsPlain() || folded.applied;
+  const double sm_scale = FoldsCap(recipe, function) ? function.softcap
+                          : scaled                   ? 1
+                                                     : function.scale;
+  if (scaled) folded = {};
+  const float natural = folded.Times(static_cast<float>(sm_scale), recipe.scale_order);
+  const float base2 = folded.Times(Base2Scale(recipe.scale_product, sm_scale), recipe.scale_order);
   if (recipe.score_scale == ScoreScale::kRaw) {
     to_base2_ = base2;
     to_natural_ = natural;
@@ -154,20 +173,42 @@ ScoreUnits::ScoreUnits(const Recipe& recipe, const ScoreFunction& function, floa
   to_exp_ = Factor(BaseOf(recipe.exp));
 }
 
-void ScoreUnits::WeightArguments(const Lanes& max, std::span<float> scores) const {
+float ScoreUnits::Subtrahend(float max) const {
+  const auto offset = static_cast<float>(recipe_.weight_offset);
+  return offset == 0 ? max * to_exp_ : std::fma(max, to_exp_, -offset);
+}
+
+void ScoreUnits::WeightArguments(const Lanes& max, bool tile_is_short,
+                                 std::span<float> scores) const {
   const float k = to_exp_;
   const Exponent form = recipe_.weight_exponent;
-  if (form == Exponent::kDifference) {
+  if (form == Exponent::kUnfused || (form == Exponent::kFused && k != 1)) {
+    Lanes less;
+    for (int row = 0; row < kTileRows; ++row) less[row] = Subtrahend(max[row]);
+    if (form == Exponent::kUnfused) {
+      return ForEachScore(scores, [&](float raw, int row) { return Scaled(raw) * k - less[row]; });
+    }
+    return ForEachScore(scores,
+                        [&](float raw, int row) { return std::fma(Scaled(raw), k, -less[row]); });
+  }
+  if (form == Exponent::kDifference || (tile_is_short && recipe_.last_tile_unfused)) {
     ForEachScore(scores, [&](float raw, int row) { return (Scaled(raw) - max[row]) * k; });
-  } else if (form == Exponent::kUnfused) {
-    ForEachScore(scores, [&](float raw, int row) { return Scaled(raw) * k - max[row] * k; });
-  } else if (form == Exponent::kFused && k != 1) {
-    ForEachScore(scores,
-                 [&](float raw, int row) { return std::fma(Scaled(raw), k, -max[row] * k); });
   } else {
     ForEachScore(scores,
                  [&](float raw, int row) { return std::fma(raw * first_, last_, -max[row]) * k; });
   }
+  if (recipe_.weight_offset == 0) return;
+  for (float& argument : scores) argument += static_cast<float>(recipe_.weight_offset);
+}
+
+float ScoreUnits::SinkWeight(float sink, float max) const {
+  const float to_base = BaseFactor(LseBase::kE, BaseOf(recipe_.exp));
+  const Exponent form = recipe_.sink_exponent;
+  if (form == Exponent::kUnfused) return Exp(recipe_.exp, sink * to_base - Subtrahend(max));
+  if (form == Exponent::kFused) return Exp(recipe_.exp, std::fma(sink, to_base, -Subtrahend(max)));
+  const float difference =
+      form == Exponent::kDifference ? sink - max * to_natural_ : std::fma(-max, to_natural_, sink);
+  return Exp(recipe_.exp, difference * to_base + static_cast<float>(recipe_.weight_offset));
 }
 
 float ScoreUnits::Rescale(float old_max, float max) const {
@@ -183,15 +224,17 @@ float ScoreUnits::Lse(float max, float sum, LseBase base) const {
   const LseForm form = recipe_.lse_form;
   const bool converts = form == LseForm::kBase2 || form == LseForm::kBase2FusedMax;
   const LseBase added_in = converts ? LseBase::kTwo : base;
-  const float log = Log(recipe_.log, sum);
-  const float of_log = BaseFactor(BaseOf(recipe_.log), added_in);
-  const float of_max = Factor(added_in);
+  const LogFunction function = LogFor(recipe_.log, added_in);
+  const float log = Log(function, std::ldexp(sum, -recipe_.weight_offset));
+  const float of_log = BaseFactor(BaseOf(function), added_in);
+  const bool from_base2 = form == LseForm::kFusedMaxFromBase2;
+  const float of_max = from_base2 ? to_base2_ * BaseFactor(LseBase::kTwo, base) : Factor(added_in);
   float lse = max * of_max + log * of_log;
-  if (form == LseForm::kFusedMax || form == LseForm::kBase2FusedMax) {
+  if (form == LseForm::kFusedMax || form == LseForm::kBase2FusedMax || from_base2) {
     lse = std::fma(max, of_max, log * of_log);
   } else if (form == LseForm::kFusedLog) {
     lse = std::fma(log, of_log, max * of_max);
-  } else if (form == LseForm::kDividedMax && of_max == kLn2) {
+  } else if ((form == LseForm::kDividedMax || form == LseForm::kDivided) && of_max == kLn2) {
     lse = max / kLog2e + log * of_log;
   }
   return lse * BaseFactor(added_in, base);

@@ -30,6 +30,9 @@ float Base2Scale(ScaleProduct product, double sm_scale);
 LseBase BaseOf(ExpFunction function);
 LseBase BaseOf(LogFunction function);
 
+// The function that gives a logarithm which is wanted in `base`.
+LogFunction LogFor(LogFunction function, LseBase base);
+
 // Each in the function's own base.
 float Exp(ExpFunction function, float x);
 void ExpArray(ExpFunction function, std::span<float> values);
@@ -46,12 +49,15 @@ class Divider {
  public:
   Divider(Division division, float denominator);
 
-  float operator()(float x) const { return divides_ ? x / denominator_ : x * reciprocal_; }
+  float operator()(float x) const {
+    return divides_ ? x / denominator_ : x * prescale_ * reciprocal_;
+  }
   void Apply(std::span<float> values) const;
 
  private:
   bool divides_;
   float denominator_;
+  float prescale_;
   float reciprocal_;
 };
 
@@ -75,13 +81,26 @@ T Reduce(Reduction order, std::span<T> terms, const Add& add) {
   return terms[0];
 }
 
+// The scales of queries and keys that the matrix unit did not see.
+struct FoldedScales {
+  float queries = 1;
+  float keys = 1;
+  bool applied = false;  // Each key's score has had sm_scale already, with the key's own scale.
+
+  float Times(float scale, ScaleOrder order) const {
+    return order == ScaleOrder::kInTurn ? scale * queries * keys : scale * (queries * keys);
+  }
+};
+
+// Whether the cap is left out of the scores, and takes the place of sm_scale.
+bool FoldsCap(const Recipe& recipe, const ScoreFunction& function);
+
 // How a raw score S becomes the score x = (S * first) * last of which m is the maximum, and how
 // both go on to weights and to an LSE.
 class ScoreUnits {
  public:
-  // `folded` is the product of the operands' scales that the matrix unit did not see. A score that
-  // is capped or biased has had both scales already, and stands in for S.
-  ScoreUnits(const Recipe& recipe, const ScoreFunction& function, float folded);
+  // A score that is capped or biased has had every scale already, and stands in for S.
+  ScoreUnits(const Recipe& recipe, const ScoreFunction& function, FoldedScales folded);
 
   float Scaled(float raw) const { return raw * first_ * last_; }
 
@@ -89,7 +108,10 @@ class ScoreUnits {
   float Factor(LseBase base) const { return base == LseBase::kTwo ? to_base2_ : to_natural_; }
 
   // Replaces raw scores, laid out [key][kTileRows], by the arguments of exp.
-  void WeightArguments(const Lanes& max, std::span<float> scores) const;
+  void WeightArguments(const Lanes& max, bool tile_is_short, std::span<float> scores) const;
+
+  // What a sink adds to the l of `max`.
+  float SinkWeight(float sink, float max) const;
 
   // The factor a.
   float Rescale(float old_max, float max) const;
@@ -97,6 +119,9 @@ class ScoreUnits {
   float Lse(float max, float sum, LseBase base) const;
 
  private:
+  // m * k, less the weights' offset.
+  float Subtrahend(float max) const;
+
   const Recipe& recipe_;
   float first_ = 1;
   float last_ = 1;

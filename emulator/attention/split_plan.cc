@@ -1,6 +1,9 @@
 #include "emulator/attention/split_plan.h"
 
 #include <algorithm>
+#include <map>
+
+#include "emulator/attention/split_counts.h"
 
 namespace lastbit {
 namespace {
@@ -48,6 +51,9 @@ class Planner {
         return Each([chunk = BalancedChunk()](int64_t length) { return Chunks(length, chunk); });
       case SplitPlan::kPacked:
         return Packed();
+      case SplitPlan::kDynamic:
+      case SplitPlan::kSegments:
+        return InWholeTiles(Counts());
       case SplitPlan::kCapped:
         return Each([this](int64_t length) { return Even(length, CappedCount(length)); });
       case SplitPlan::kWaves:
@@ -56,7 +62,25 @@ class Planner {
     return {problem_.requests.size(), Starts{0}};
   }
 
+  // For each request, if the plan cuts it into a number of ranges that some may be left out of.
+  std::vector<int64_t> Counts() const {
+    if (recipe_.split_plan == SplitPlan::kDynamic) return DynamicSplitCounts(problem_, recipe_);
+    int64_t count = recipe_.split_plan == SplitPlan::kEven ? Count() : 1;
+    if (recipe_.split_plan == SplitPlan::kSegments) count = SegmentCount(problem_, recipe_);
+    std::vector<int64_t> counts(requests_, count);
+    return counts;
+  }
+
  private:
+  std::vector<Starts> InWholeTiles(const std::vector<int64_t>& counts) const {
+    std::vector<Starts> plan;
+    for (int64_t i = 0; i < requests_; ++i) {
+      const int64_t length = problem_.requests[i].length;
+      plan.push_back(Chunks(length, CeilDiv(length, counts[i] * recipe_.tile) * recipe_.tile));
+    }
+    return plan;
+  }
+
   template <typename ForLength>
   std::vector<Starts> Each(const ForLength& for_length) const {
     std::vector<Starts> plan;
@@ -123,25 +147,40 @@ class Planner {
     return share <= 64 ? 192 : CeilDiv(share, 256) * 256;
   }
 
-  // FlashMLA, and AITER's fast persistent mode. Every piece of a request also costs the overhead.
   std::vector<Starts> Packed() const {
     const int64_t alike = recipe_.split_lists_alike ? problem_.lists_per_request : 1;
-    const int64_t rows = alike * most_tokens_ * problem_.heads;
+    std::map<int64_t, std::vector<int64_t>> calls;  // The requests of each, by its most tokens.
+    for (int64_t request = 0; request < requests_; request += alike) {
+      const int64_t own = problem_.requests[request].tokens;
+      calls[recipe_.split_by_query_count ? own : most_tokens_].push_back(request);
+    }
+    std::vector<Starts> plan(requests_, Starts{0});
+    for (const auto& [tokens, requests] : calls) {
+      if (tokens > 0) Pack(requests, alike * tokens * problem_.heads, plan);
+    }
+    for (int64_t request = 0; request < requests_; ++request) {
+      plan[request] = plan[request - request % alike];
+    }
+    return plan;
+  }
+
+  // FlashMLA, and AITER's fast persistent mode. Every piece of a request also costs the overhead.
+  void Pack(const std::vector<int64_t>& requests, int64_t rows, std::vector<Starts>& plan) const {
     const int64_t overhead = rows >= recipe_.split_overhead_min_rows ? recipe_.split_overhead : 0;
     const auto cost_of = [&](int64_t request) {
-      return std::max<int64_t>(Granules(problem_.requests[request].length), 1) + overhead;
+      const int64_t granules = Granules(problem_.requests[request].length);
+      return std::max<int64_t>(granules, recipe_.split_empty_granules) + overhead;
     };
     int64_t parts = processors_ / CeilDiv(rows, recipe_.split_rows);
     // A plan that has no count of its own takes none from the case either.
-    if (recipe_.split_count > 0) parts = std::min(parts, count_ * requests_ / alike);
+    if (recipe_.split_count > 0) parts = std::min(parts, count_ * std::ssize(requests));
     int64_t total = 0;
-    for (int64_t request = 0; request < requests_; request += alike) total += cost_of(request);
+    for (const int64_t request : requests) total += cost_of(request);
     const int64_t budget = CeilDiv(total, std::max<int64_t>(parts, 1)) + overhead;
 
-    std::vector<Starts> plan;
     int64_t room = budget;
-    for (int64_t request = 0; request < requests_; request += alike) {
-      Starts starts = {0};
+    for (const int64_t request : requests) {
+      Starts& starts = plan[request];
       int64_t cost = cost_of(request);
       for (; cost > room; room = budget) {
         if (room <= overhead) continue;
@@ -149,9 +188,7 @@ class Planner {
         cost -= room - overhead;
       }
       room -= cost;
-      plan.insert(plan.end(), alike, starts);
     }
-    return plan;
   }
 
   // FlashAttention-2: two blocks fit a processor, and every head of every request has its own.
@@ -206,10 +243,57 @@ std::vector<std::vector<Split>> PlanSplits(const AttentionProblem& problem, cons
   return plan;
 }
 
+SplitPlanner::SplitPlanner(const AttentionProblem& problem, const Recipe& recipe)
+    : problem_(problem), recipe_(recipe), splits_(PlanSplits(problem, recipe)) {
+  if (!problem.requests.empty()) counts_ = Planner(problem, recipe).Counts();
+}
+
+KeyRange SplitPlanner::KeysOfBlock(const RowTile& tile) const {
+  const Request& request = problem_.requests[tile.request];
+  const int group = problem_.heads / problem_.kv_heads;
+  const auto [token, head] = problem_.PlaceOf(tile.rows[0]);
+  const int64_t row = (token - request.first_token) * group + head % group;
+  const int64_t first_row = row - row % recipe_.split_rows;
+  const int64_t last_row = std::max(first_row + recipe_.split_rows, row + tile.size) - 1;
+  const int64_t first = request.first_token + first_row / group;
+  const int64_t last = request.first_token + std::min(last_row / group, request.tokens - 1);
+  const bool shifts = recipe_.tile_origin == TileOrigin::kWindow;
+  return {shifts ? problem_.visibility.Band(request, first).begin : 0,
+          problem_.Visible(request, last)};
+}
+
+std::vector<Split> SplitPlanner::For(const RowTile& tile) const {
+  const Request& request = problem_.requests[tile.request];
+  std::vector<Split> splits = splits_[tile.request];
+  const int64_t count = counts_[tile.request];
+  if (recipe_.split_plan == SplitPlan::kDynamic && request.split_starts.empty()) {
+    const KeyRange keys = KeysOfBlock(tile);
+    const int64_t chunk = CeilDiv(keys.Size(), count * recipe_.tile) * recipe_.tile;
+    splits.clear();
+    for (int64_t i = 0; i < count; ++i) {
+      splits.push_back({keys.begin + i * chunk, keys.begin + (i + 1) * chunk, recipe_.tile});
+    }
+  } else if (recipe_.tile_origin == TileOrigin::kWindow) {
+    const int64_t origin = KeysOfBlock(tile).begin;
+    for (Split& split : splits) split.begin = std::max(split.begin, origin);
+  }
+  if (recipe_.merge == Merge::kTritonSum && std::ssize(splits) < count) {
+    splits.resize(count, {request.length, request.length, recipe_.tile});
+  }
+  if (recipe_.tile_origin == TileOrigin::kOwnKeys) {
+    for (Split& split : splits) split.restart = request.length - request.tokens;
+  }
+  splits.front().is_first = true;
+  return splits;
+}
+
 Split WithinTile(Split split, const RowTile& tile) {
-  const int64_t unseen = std::max<int64_t>(tile.origin + tile.start - split.begin, 0);
+  const int64_t first_seen = tile.origin + tile.start;
+  if (split.restart <= first_seen) split.begin = std::max(split.begin, split.restart);
+  const int64_t unseen = std::max<int64_t>(first_seen - split.begin, 0);
   split.begin += unseen - unseen % (2 * split.stride) - tile.origin;
   split.end -= tile.origin;
+  split.restart -= tile.origin;
   return split;
 }
 

@@ -92,10 +92,13 @@ TEST(Replay, EveryRandomRecipeComputesAttention) {
     SCOPED_TRACE(trial);
     const AttentionProblem problem = RandomProblem(random);
     Recipe recipe = RandomRecipe(random);
+    if (trial % 2 == 1) DrawLibraryHabits(random, recipe);
     // Beyond the generic contract.
     if (random.Chance(0.2)) recipe.merge = Merge::kPairwise;
     if (random.Chance(0.2)) recipe.operand_type = ValueType::kFp16;
-    if (recipe.rescale_threshold == 0) recipe.weight_scale = random.Pick({1.0F, 448.0F});
+    if (recipe.rescale_threshold == 0 && recipe.weight_offset == 0) {
+      recipe.weight_scale = random.Pick({1.0F, 448.0F});
+    }
     if (random.Chance(0.2)) {
       recipe.mask_score = -1e33F;
       recipe.initial_max = -1e30F;
@@ -114,7 +117,8 @@ TEST(Replay, MatchesItsSlowTwinOnEveryTargetAndThreadCount) {
   Random random(2);
   for (int trial = 0; trial < 40; ++trial) {
     const AttentionProblem problem = RandomProblem(random);
-    const Recipe recipe = RandomRecipe(random);
+    Recipe recipe = RandomRecipe(random);
+    if (trial % 2 == 1) DrawLibraryHabits(random, recipe);
     const AttentionOutputs slow = ReplaySlowly(problem, recipe, {});
     test::ForEachSimdTarget([&] {
       EXPECT_TRUE(SameBits(Replay(problem, recipe, {.threads = 1 + trial % 3}), slow)) << trial;
@@ -152,7 +156,10 @@ TEST(Replay, ARowDoesNotDependOnTheOthersInItsTile) {
   Random random(3);
   for (int trial = 0; trial < 100; ++trial) {
     const AttentionProblem problem = RandomProblem(random);
-    const Recipe recipe = RandomRecipe(random);
+    Recipe recipe = RandomRecipe(random);
+    if (trial % 2 == 1) DrawLibraryHabits(random, recipe);
+    // The exception that ReplaySplit documents.
+    if (recipe.IsPaired() && recipe.sum_terms == SumTerms::kMatrixUnit) continue;
     const Replayer replayer(problem, recipe);
     const RowTile whole = RowTiles(problem)[2];  // Its rows see 253 to 258 keys.
     const RowTile alone{.request = whole.request,

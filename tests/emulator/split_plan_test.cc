@@ -11,6 +11,7 @@ using Starts = std::vector<std::vector<int64_t>>;
 AttentionProblem Batch(const std::vector<int64_t>& lengths, int64_t processors) {
   AttentionProblem problem;
   problem.heads = 16;
+  problem.keys.parts.emplace_back();
   problem.processor_count = processors;
   for (const int64_t length : lengths) {
     Request& request = problem.requests.emplace_back();
@@ -36,6 +37,17 @@ TEST(SplitPlan, RoundRobinDealsTilesAndNeverMakesAnEmptySplit) {
   EXPECT_EQ(plan[0], (std::vector<Split>{{0, 1000, 192}, {64, 1000, 192}, {128, 1000, 192}}));
   EXPECT_EQ(plan[1], (std::vector<Split>{{0, 65, 128}, {64, 65, 128}}));
   EXPECT_EQ(plan[2].size(), 1U);
+}
+
+TEST(SplitPlan, SegmentsAreAPowerOfTwoFromEightToAsManyAsThereAreTiles) {
+  const auto second_start = [](size_t requests, int64_t length) {
+    return StartsOf(Batch(std::vector(requests, length), 132),
+                    {.split_plan = SplitPlan::kSegments})[0][1];
+  };
+  EXPECT_EQ(second_start(1, 3000), 64);
+  EXPECT_EQ(second_start(1, 65536), 65536 / 128);
+  EXPECT_EQ(second_start(48, 8192), 8192 / 32);
+  EXPECT_EQ(second_start(600, 8192), 8192 / 8);
 }
 
 TEST(SplitPlan, WithoutACountOccupancyChoosesOne) {

@@ -54,6 +54,13 @@ std::vector<std::string> VariantCaptures(std::string_view prefix) {
   return Collect({InSource("tests/data/variants"), InCollection("cases/variants")}, prefix);
 }
 
+std::vector<std::string> RecipeCaptures(std::string_view prefix) {
+  return Collect(
+      {InSource("tests/data/recipes"), InSource("tests/data/variants"),
+       InSource("tests/data/field"), InCollection("cases/variants"), InCollection("cases/field")},
+      prefix);
+}
+
 Case BundledCapture(std::string_view stem) {
   const std::string example = InSource(Text("examples/captures/{}{}", stem, kCaseExtension));
   if (Exists(example)) return LoadCase(example);

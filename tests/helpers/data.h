@@ -17,6 +17,9 @@ std::vector<std::string> Vectors(std::string_view prefix = "");
 // The same for outputs of paged GQA and DeepSeek V4 kernels, which have no recipe.
 std::vector<std::string> VariantCaptures(std::string_view prefix = "");
 
+// Those, the captures from the field, and the small ones that pin down recipes.
+std::vector<std::string> RecipeCaptures(std::string_view prefix);
+
 // A capture in this repository, by its stem.
 Case BundledCapture(std::string_view stem);
 

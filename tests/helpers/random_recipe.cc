@@ -8,6 +8,14 @@ void Draw(Random& random, Enum& field) {
   field = random.Pick(AllOf<Enum>());
 }
 
+// The values up to `last`. DrawLibraryHabits has the others.
+template <NamedEnum Enum>
+void Draw(Random& random, Enum& field, Enum last) {
+  std::vector<Enum> values = AllOf<Enum>();
+  values.resize(static_cast<size_t>(last) + 1);
+  field = random.Pick(values);
+}
+
 void DrawProducts(Random& random, Recipe& recipe) {
   Draw(random, recipe.matrix_unit);
   Draw(random, recipe.cache_scale);
@@ -24,16 +32,16 @@ void DrawProducts(Random& random, Recipe& recipe) {
 
 void DrawSoftmax(Random& random, Recipe& recipe) {
   Draw(random, recipe.score_scale);
-  Draw(random, recipe.scale_product);
+  Draw(random, recipe.scale_product, ScaleProduct::kUnrounded);
   Draw(random, recipe.weight_exponent);
   Draw(random, recipe.rescale_exponent);
   Draw(random, recipe.exp);
   if (random.Chance(0.1)) recipe.weight_type = ValueType::kFp32;
   if (random.Chance(0.1)) recipe.weight_rounding = Rounding::kTiesAway;
   if (random.Chance(0.1)) recipe.rescale_threshold = random.Pick({6.0F, 8.0F});
-  Draw(random, recipe.division);
-  Draw(random, recipe.log);
-  Draw(random, recipe.lse_form);
+  Draw(random, recipe.division, Division::kDivide);
+  Draw(random, recipe.log, LogFunction::kExactLog);
+  Draw(random, recipe.lse_form, LseForm::kBase2FusedMax);
   if (random.Chance(0.1)) recipe.output_rounding = Rounding::kTiesAway;
 }
 
@@ -68,10 +76,10 @@ void DrawMerge(Random& random, Recipe& recipe) {
   recipe.merge = random.Pick({Merge::kOnline, Merge::kGlobalMax, Merge::kGlobalLse});
   Draw(random, recipe.merge_base);
   Draw(random, recipe.merge_exp);
-  Draw(random, recipe.merge_log);
+  Draw(random, recipe.merge_log, LogFunction::kExactLog);
   recipe.merge_lanes = random.Pick({1, 32});
   Draw(random, recipe.merge_fusion);
-  Draw(random, recipe.merge_division);
+  Draw(random, recipe.merge_division, Division::kDivide);
 }
 
 }  // namespace
@@ -83,9 +91,35 @@ Recipe RandomRecipe(Random& random) {
   DrawRowSum(random, recipe);
   DrawSplits(random, recipe);
   DrawMerge(random, recipe);
-  Draw(random, recipe.sink);
+  Draw(random, recipe.sink, SinkStage::kAfterRounding);
   recipe.empty_lse = random.Pick({EmptyLse::kMinusInfinity, EmptyLse::kPlusInfinity});
   return recipe;
+}
+
+void DrawLibraryHabits(Random& random, Recipe& recipe) {
+  if (random.Chance(0.4)) {
+    recipe.split_plan = random.Pick({SplitPlan::kDynamic, SplitPlan::kSegments});
+    recipe.split_rows = random.Pick({16, 64});
+  }
+  if (random.Chance(0.5)) recipe.merge = random.Pick({Merge::kShares, Merge::kTritonSum});
+  recipe.merge_warps = random.Pick({1, 2, 4, 8});
+  if (recipe.split_plan != SplitPlan::kRoundRobin) Draw(random, recipe.tile_origin);
+  recipe.own_keys_chained = recipe.accumulation != Accumulation::kFusedFinish && random.Chance(0.5);
+  recipe.compact_lists = random.Chance(0.5);
+  recipe.last_tile_unfused = random.Chance(0.5);
+  if (recipe.sum_terms != SumTerms::kMatrixUnit) recipe.sum_warps = random.Pick({0, 2, 4});
+  const bool base2 = recipe.exp != ExpFunction::kExpf && recipe.exp != ExpFunction::kExactExp;
+  if (base2 && recipe.rescale_threshold == 0 && random.Chance(0.3)) recipe.weight_offset = 8;
+  Draw(random, recipe.scale_product);
+  Draw(random, recipe.scale_order);
+  Draw(random, recipe.cap_form);
+  Draw(random, recipe.division);
+  Draw(random, recipe.log);
+  Draw(random, recipe.lse_form);
+  Draw(random, recipe.merge_log);
+  Draw(random, recipe.merge_division);
+  Draw(random, recipe.sink);
+  Draw(random, recipe.sink_exponent);
 }
 
 void DrawShortcuts(Random& random, Recipe& recipe) {

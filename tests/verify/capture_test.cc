@@ -82,7 +82,7 @@ TEST(Captures, ThePlannersReproduceTheRecordedSplits) {
     if (capture.String("note") || capture.Find("kv_split_starts") == nullptr) continue;
     AttentionProblem problem = ResolveAttention(capture, {});
     const Profile profile = OwnProfile(capture);
-    const Recipe& recipe = RequireRecipe(profile, problem);
+    const Recipe recipe = RequireRecipe(profile, problem);
     const auto recorded = PlanSplits(problem, recipe);
     for (Request& request : problem.requests) request.split_starts.clear();
     EXPECT_TRUE(PlanSplits(problem, recipe) == recorded) << capture.name;

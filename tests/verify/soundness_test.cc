@@ -48,7 +48,7 @@ Case RuledCase(Random& random, Conventions& conventions) {
   return source;
 }
 
-void RunSoundnessTrials(bool with_rules, bool other_storage = false) {
+void RunSoundnessTrials(bool with_rules, bool other_storage = false, bool habits = false) {
   const int64_t first = FromEnvironment("LASTBIT_FIRST_TRIAL", 0);
   const int64_t trials = FromEnvironment("LASTBIT_TRIALS", other_storage ? 60
                                                            : with_rules  ? 120
@@ -69,7 +69,11 @@ void RunSoundnessTrials(bool with_rules, bool other_storage = false) {
         random.Chance(0.5)) {
       recipe.merge = Merge::kPairwise;
     }
-    if (random.Chance(0.25)) DrawShortcuts(random, recipe);
+    if (habits) {
+      DrawLibraryHabits(random, recipe);
+    } else if (random.Chance(0.25)) {
+      DrawShortcuts(random, recipe);
+    }
     const bool has_fp8_instruction =
         recipe.matrix_unit != MatrixUnit::kAmpere && recipe.matrix_unit != MatrixUnit::kCdna2;
     if (source.Require("q").dtype == DType::kE4m3 && !has_fp8_instruction) {
@@ -105,6 +109,8 @@ void RunSoundnessTrials(bool with_rules, bool other_storage = false) {
 TEST(Soundness, RandomRecipesOnHostileInputsStayWithinBothBudgets) { RunSoundnessTrials(false); }
 
 TEST(Soundness, SoTheyDoUnderRandomRulesForVisibilityAndScores) { RunSoundnessTrials(true); }
+
+TEST(Soundness, HoldsForTheHabitsOfLibraries) { RunSoundnessTrials(true, false, true); }
 
 TEST(Soundness, SoTheyDoWithKvHeadsSeparateValuesAndEachFormOfScale) {
   RunSoundnessTrials(false, true);

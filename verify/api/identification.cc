@@ -1,28 +1,32 @@
 #include "verify/api/identification.h"
 
+#include <algorithm>
+#include <set>
+
+#include "verify/api/live_identification.h"
 #include "verify/identify/findings.h"
-#include "verify/identify/probe_kernel.h"
+#include "verify/identify/triton_recipes.h"
 #include "verify/ops/registry.h"
 #include "verify/profile/built_in.h"
 #include "verify/run/emulated_kernel.h"
-#include "verify/run/variants.h"
 
 namespace lastbit {
 namespace {
 
 // Kernels copy each other, so a known recipe is often the answer or near it.
-std::vector<Recipe> Starts(const IdentifyOptions& options, const std::optional<Profile>& chosen) {
-  if (options.from_scratch) return {Recipe()};
-  std::vector<Recipe> starts;
-  if (chosen && chosen->recipe) starts.push_back(*chosen->recipe);
+IdentifySettings SettingsFor(const IdentifyOptions& options, const std::optional<Profile>& chosen,
+                             const Execution& execution) {
+  IdentifySettings settings{.effort = options.effort, .execution = execution};
+  if (options.from_scratch) return settings;
+  if (chosen && chosen->recipe) settings.known.push_back(*chosen);
   for (const BuiltInProfile& entry : BuiltInProfiles()) {
     const Profile known = LoadProfile(std::string(entry.name));
-    if (known.evidence.level != EvidenceLevel::kConfirmed || !known.recipe) continue;
-    starts.push_back(*known.recipe);
-    if (known.fp8_cache_recipe) starts.push_back(*known.fp8_cache_recipe);
+    if (known.evidence.level == EvidenceLevel::kConfirmed && known.recipe) {
+      settings.known.push_back(known);
+    }
   }
-  starts.emplace_back();
-  return starts;
+  std::ranges::copy(TritonRecipes(), std::back_inserter(settings.starts));
+  return settings;
 }
 
 // A profile is needed only for what the case leaves unsaid, so an unknown name is no obstacle.
@@ -51,10 +55,10 @@ Observations Observe(std::span<const Case> cases, const IdentifyOptions& options
         RequireFiniteOperands(problem, tile, Dequantization::kExact);
       }
       if (files.empty()) {
-        provenance = {source.name,
-                      source.String("device").value_or(""),
-                      source.String("source").value_or(""),
-                      {problem.lse_base, problem.lse_sink, conventions.masks_invalid_indices}};
+        provenance = {source.name, source.String("device").value_or(""),
+                      source.String("source").value_or(""), conventions};
+        provenance.conventions.lse_base = problem.lse_base;
+        provenance.conventions.lse_sink = problem.lse_sink;
       }
       files.push_back(
           std::make_shared<Observation>(Observation{std::move(problem), std::move(outputs), {}}));
@@ -68,35 +72,35 @@ Observations Observe(std::span<const Case> cases, const IdentifyOptions& options
   return files;
 }
 
-Identification IdentifyKernel(const IdentifyOptions& options, const std::optional<Profile>& chosen,
-                              const IdentifySettings& settings, Provenance& provenance,
-                              std::vector<std::string>& notes) {
-  KernelOptions flags = options.flags;
-  flags.profile = chosen;
-  std::unique_ptr<Kernel> kernel =
-      OpenEmulatedKernel(options.kernel, flags, settings.execution.threads);
-  if (!kernel) kernel = OpenKernel(options.kernel, flags);
-  const Abilities& variant = AttentionVariantOf(*kernel);
-  const Conventions conventions = ProfileOfVariant(variant, flags).contract.conventions;
-  KernelProber prober(*kernel, conventions);
-  Identification found = IdentifyFromProbes([&](int round) { return prober.Run(round); }, settings);
-  provenance = {options.kernel, prober.Device(), options.kernel, conventions};
-  notes = prober.Notes();
-  return found;
+// Those of the cases' device, if all that name one agree.
+std::vector<MatrixUnit> UnitsOfCases(std::span<const Case> cases) {
+  std::set<std::string> architectures;
+  for (const Case& source : cases) {
+    if (const auto device = source.String("device")) architectures.insert(ArchitectureOf(*device));
+  }
+  return UnitsOf(architectures.size() == 1 ? *architectures.begin() : "");
 }
 
 }  // namespace
 
 Identified Identify(std::span<const Case> cases, const IdentifyOptions& options,
                     const std::optional<Profile>& chosen, const Execution& execution) {
-  const IdentifySettings settings{
-      .starts = Starts(options, chosen), .effort = options.effort, .execution = execution};
+  IdentifySettings settings = SettingsFor(options, chosen, execution);
   Provenance provenance;
   std::vector<std::string> notes;
-  const Identification found =
-      options.kernel.empty()
-          ? IdentifyFromFiles(Observe(cases, options, chosen, provenance), settings)
-          : IdentifyKernel(options, chosen, settings, provenance, notes);
+  Identification found;
+  if (options.kernel.empty()) {
+    settings.units = UnitsOfCases(cases);
+    found = IdentifyFromFiles(Observe(cases, options, chosen, provenance), settings);
+  } else {
+    KernelOptions flags = options.flags;
+    flags.profile = chosen;
+    const auto open = [&](const KernelOptions& own, int threads) {
+      std::unique_ptr<Kernel> emulated = OpenEmulatedKernel(options.kernel, own, threads);
+      return emulated ? std::move(emulated) : OpenKernel(options.kernel, own);
+    };
+    found = IdentifyLive(options.kernel, open, flags, settings, provenance, notes);
+  }
   std::string report = ReportText(found);
   for (const std::string& note : notes) report += Text("  note: {}\n", Printable(note));
   return {found, report, ProfileText(found, provenance)};

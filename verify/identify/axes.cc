@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "verify/identify/triton_recipes.h"
+
 namespace lastbit {
 namespace {
 
@@ -60,6 +62,24 @@ Axis LaneLayouts() {
   return axis;
 }
 
+// How tl.sum adds a tile's weights. With mma.sync, Triton deals runs of 8 keys out to the warps.
+// With wgmma, or with more rows than columns of output, each warp has whole rows.
+Axis TritonLayouts() {
+  Axis axis{"sum_warps", {}};
+  for (const int warps : {1, 2, 4, 8, 16}) {
+    axis.values.emplace_back([warps](Recipe& to) { SumAsTriton(warps, to); });
+  }
+  return axis;
+}
+
+// Many fields at once, so it is no field's axis.
+const Axis& TritonSteps() {
+  static const Axis kAxis{"",
+                          {[](Recipe& to) { ComputeAsTriton(LseBase::kE, to); },
+                           [](Recipe& to) { ComputeAsTriton(LseBase::kTwo, to); }}};
+  return kAxis;
+}
+
 Axis Plans() {
   constexpr int kOneTile = 0;  // As a granule.
   Axis axis{"split_plan", {}};
@@ -77,6 +97,8 @@ Axis Plans() {
   };
   using enum SplitPlan;
   for (const SplitPlan plan : {kNone, kBalanced, kWaves, kRoundRobin}) add({.split_plan = plan});
+  for (const int rows : {64, 128}) add({.split_plan = kSegments, .split_rows = rows});
+  for (const int rows : {64, 128, 192}) add({.split_plan = kDynamic, .split_rows = rows});
   for (const int overhead : {5, 0}) {
     for (const int rows : {64, 16}) {
       for (const int granule : {64, kOneTile}) {
@@ -90,7 +112,7 @@ Axis Plans() {
   for (const int length : {32, 64, 128, 192, 256, 384, 512, 1024, 2048, 4096}) {
     add({.split_plan = kChunks, .split_length = length});
   }
-  for (const int count : {2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64}) {
+  for (const int count : {2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128}) {
     add({.split_plan = kEven, .split_count = count});
     add({.split_plan = kEven, .split_count = count, .split_granule = kOneTile});
     add({.split_plan = kRoundRobin, .split_count = count});
@@ -100,7 +122,9 @@ Axis Plans() {
 
 Move MoveOf(std::initializer_list<std::string_view> names) {
   Move move;
-  for (const std::string_view name : names) move.push_back(&AxisNamed(name));
+  for (const std::string_view name : names) {
+    move.push_back(name == "triton" ? &TritonSteps() : &AxisNamed(name));
+  }
   return move;
 }
 
@@ -119,6 +143,8 @@ const std::vector<Axis>& Axes() {
       Over("operand_type", &Recipe::operand_type, {kSame, kFp16, kBf16, kFp32}),
       Over("cache_scale", &Recipe::cache_scale),
       Tiles(),
+      Over("tile_origin", &Recipe::tile_origin),
+      Over("compact_lists", &Recipe::compact_lists),
       Traversals(),
       Over("score_order", &Recipe::score_order),
       Over("odd_tile_start", &Recipe::odd_tile_start, {0, 256}),
@@ -126,22 +152,29 @@ const std::vector<Axis>& Axes() {
       Over("interleave_scores", &Recipe::interleave_scores),
       Over("interleave_values", &Recipe::interleave_values),
       Over("accumulation", &Recipe::accumulation),
+      Over("own_keys_chained", &Recipe::own_keys_chained),
       Over("flush_subnormals", &Recipe::flush_subnormals),
       Over("score_scale", &Recipe::score_scale),
       Over("scale_product", &Recipe::scale_product),
+      Over("scale_order", &Recipe::scale_order),
       Over("weight_exponent", &Recipe::weight_exponent),
+      Over("last_tile_unfused", &Recipe::last_tile_unfused),
       Over("rescale_exponent", &Recipe::rescale_exponent,
            {Exponent::kDifference, Exponent::kUnfused, Exponent::kFused}),
       Over("exp", &Recipe::exp),
+      Over("tanh", &Recipe::tanh),
+      Over("cap_form", &Recipe::cap_form),
       Over("rescale_threshold", &Recipe::rescale_threshold, {0, 4, 6, 8}),
       Over("weight_type", &Recipe::weight_type, {kSame, kFp32, kFp16, kBf16, kE4m3}),
       Over("weight_rounding", &Recipe::weight_rounding),
-      Over("weight_scale", &Recipe::weight_scale, {1, 256, 448}),
+      Over("weight_scale", &Recipe::weight_scale, {1, 256, 448, 128, 240}),
+      Over("weight_offset", &Recipe::weight_offset, {0, 8}),
       Over("sum_rounded", &Recipe::sum_rounded),
       Over("sum_terms", &Recipe::sum_terms),
       Over("sum_update", &Recipe::sum_update),
       Over("sum_each_tile", &Recipe::sum_each_tile),
       Over("sum_group", &Recipe::sum_group, {0, 8, 16, 32, 64}),
+      TritonLayouts(),
       LaneLayouts(),
       Over("lane_order", &Recipe::lane_order),
       Over("group_order", &Recipe::group_order),
@@ -158,10 +191,12 @@ const std::vector<Axis>& Axes() {
       Over("merge_exp", &Recipe::merge_exp),
       Over("merge_log", &Recipe::merge_log),
       Over("merge_lanes", &Recipe::merge_lanes, {1, 32, 16, 8, 4}),  // Likeliest first.
+      Over("merge_warps", &Recipe::merge_warps, {4, 1, 2, 8}),
       Over("merge_fusion", &Recipe::merge_fusion),
       Over("merge_division", &Recipe::merge_division),
       Over("merge_rounding", &Recipe::merge_rounding),
       Over("sink", &Recipe::sink),
+      Over("sink_exponent", &Recipe::sink_exponent),
       Over("empty_output", &Recipe::empty_output),
       Over("empty_lse", &Recipe::empty_lse)};
   return kAxes;
@@ -185,18 +220,24 @@ const std::vector<Stage>& Stages() {
               {"weight_type", "weight_rounding", "sum_rounded"},
               {"split_plan"},
               {"tile", "traversal"},
+              {"tile_origin"},
               {"split_granule"},
               {"partial_type", "normalized_partials", "merge"},
               {"rescale_threshold"},
               {"weight_type", "weight_scale"},
+              {"weight_offset", "weight_scale"},
               {"output_rounding", "merge_rounding"}}),
        Moves({{"split_plan", "partial_type"},
               {"tile", "traversal", "rescale_threshold"},
               {"split_plan", "traversal"},
-              {"split_plan", "tile"}})},
+              {"split_plan", "tile"},
+              {"tile", "tile_origin"}})},
       {kExponent,
-       Moves({{"score_scale", "weight_exponent", "exp"},
+       Moves({{"triton"},
+              {"score_scale", "weight_exponent", "exp"},
               {"exp", "scale_product", "rescale_exponent"},
+              {"weight_exponent", "last_tile_unfused"},
+              {"scale_order"},
               {"merge_base", "lse_form", "normalized_partials"},
               {"merge"}}),
        Moves({{"score_scale", "weight_exponent", "exp", "scale_product", "rescale_exponent"},
@@ -209,6 +250,7 @@ const std::vector<Stage>& Stages() {
               {"merge_exp", "merge_fusion"},
               {"merge_log", "merge_division"},
               {"merge_lanes"},
+              {"merge_warps", "merge_fusion"},
               {"log", "lse_form"},
               {"exp", "division"},
               {"split_plan"}}),
@@ -217,7 +259,8 @@ const std::vector<Stage>& Stages() {
               {"merge_exp", "merge_log", "merge_lanes"},
               {"log", "lse_form", "merge_log"}})},
       {kSum,
-       Moves({{"exp", "division"},
+       Moves({{"sum_warps"},
+              {"exp", "division"},
               {"sum_terms", "sum_rounded"},
               {"sum_lanes", "lane_order"},
               {"sum_group", "group_order", "sum_each_tile"},
@@ -228,6 +271,7 @@ const std::vector<Stage>& Stages() {
               {"tile", "traversal"}})},
       {kAccumulation,
        Moves({{"accumulation", "interleave_values"},
+              {"accumulation", "own_keys_chained"},
               {"exp", "rescale_exponent"},
               {"traversal"},
               {"weight_type", "matrix_unit"}}),
@@ -236,11 +280,13 @@ const std::vector<Stage>& Stages() {
        Moves({{"flush_subnormals", "exp", "merge_exp"}, {"empty_output", "empty_lse"}}),
        {}},
       {kSinks,
-       Moves({{"sink", "partial_type", "normalized_partials", "merge"},
+       Moves({{"sink", "sink_exponent"},
+              {"sink", "partial_type", "normalized_partials", "merge"},
               {"merge_base", "merge_exp"},
               {"merge_log", "merge_division"},
               {"merge_fusion", "merge_lanes"}}),
-       Moves({{"merge", "merge_base", "merge_exp", "merge_log", "normalized_partials"}})}};
+       Moves({{"merge", "merge_base", "merge_exp", "merge_log", "normalized_partials"}})},
+      {kAny, Moves({{"compact_lists"}, {"tanh", "cap_form"}, {"empty_output"}}), {}}};
   return kStages;
 }
 
@@ -257,9 +303,8 @@ std::vector<Recipe> Candidates(const Recipe& from, const Move& move) {
       }
     }
   }
-  std::erase_if(reached, [&](const Recipe& recipe) {
-    return recipe == from || (recipe.IsPaired() && recipe.accumulation != Accumulation::kChained);
-  });
+  std::erase_if(reached,
+                [&](const Recipe& recipe) { return recipe == from || Contradiction(recipe); });
   return reached;
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "verify/identify/identify.h"
+#include "verify/profile/clauses.h"
 
 namespace lastbit {
 
@@ -13,6 +14,8 @@ struct Provenance {
   std::string device;  // As the cases name it, if they do.
   std::string library;
   Conventions conventions;
+  std::vector<Clause> clauses = {};  // Other conventions that a live kernel has.
+  Supports supports = {};            // The limits that it was tried within.
 };
 
 std::string ProfileText(const Identification& found, const Provenance& provenance);

@@ -31,6 +31,14 @@ std::vector<Sample> Spread(std::vector<Sample> samples, int64_t work) {
   return chosen.empty() ? std::vector{cheapest} : chosen;
 }
 
+std::vector<Sample> AllSamples(const Observations& observations) {
+  std::vector<Sample> samples;
+  for (const auto& seen : observations) {
+    std::ranges::copy(SamplesOf(seen), std::back_inserter(samples));
+  }
+  return samples;
+}
+
 // The samples of one of a kernel's variants, and the recipe fitted to them.
 struct Variant {
   Recipe recipe;
@@ -44,7 +52,8 @@ class Identifier {
  public:
   explicit Identifier(const IdentifySettings& settings)
       : settings_(settings),
-        search_(static_cast<int64_t>(kBudget * settings.effort), settings.execution) {}
+        search_(static_cast<int64_t>(kBudget * settings.effort), settings.units,
+                settings.execution) {}
 
   void Add(const std::vector<Sample>& samples, bool are_sketches = false) {
     for (const Sample& sample : samples) {
@@ -59,10 +68,15 @@ class Identifier {
     }
   }
 
+  void AddProbes(const Observations& probes) {
+    Add(FirstSamples(probes));
+    for (const auto& probe : probes) Add(SketchesOf(*probe), true);
+  }
+
   void Fit() {
     for (Variant* variant : {&plain_, &fp8_}) {
       if (variant->pool.empty()) continue;
-      std::vector<Recipe> starts = settings_.starts;
+      std::vector<Recipe> starts = StartsFor(variant->whole.front().observation->problem);
       if (variant->started) {
         starts = {variant->recipe};
       } else if (plain_.started) {
@@ -87,10 +101,17 @@ class Identifier {
   }
 
   Identification Finish(const Mismatch& held_out, bool refitted) {
-    for (Variant* variant : {&plain_, &fp8_}) AdoptRecordedPlan(*variant);
+    for (Variant* variant : {&plain_, &fp8_}) {
+      if (!variant->started) continue;
+      if (!AdoptRecordedPlan(*variant)) DropUnshownPlan(*variant);
+      if (variant->recipe.matrix_unit == MatrixUnit::kIeee) {
+        PreferUnlessShown(*variant, [&](Recipe& to) { to.matrix_unit = settings_.units.front(); });
+      }
+    }
     Identification found;
     found.held_out = held_out;
     found.refitted = refitted;
+    found.rejected_plan = rejected_plan_;
     found.query_widths.assign(query_widths_.begin(), query_widths_.end());
     found.searched = Compare(plain_.recipe, plain_.whole);
     found.searched += Compare(fp8_.recipe, fp8_.whole);
@@ -110,13 +131,48 @@ class Identifier {
     return Total(CompareEach(recipe, samples, settings_.execution.threads));
   }
 
-  // Recorded splits hide the plan from the outputs, but show it themselves.
-  static void AdoptRecordedPlan(Variant& variant) {
+  std::vector<Recipe> StartsFor(const AttentionProblem& problem) const {
+    std::vector<Recipe> starts;
+    for (const Profile& profile : settings_.known)
+      starts.push_back(RequireRecipe(profile, problem));
+    starts.insert(starts.end(), settings_.starts.begin(), settings_.starts.end());
+    return starts;
+  }
+
+  // Makes the change to a plainer recipe, unless the data speak against it. A recipe that is not
+  // exact can gain a little from anything, so there they must speak clearly.
+  void PreferUnlessShown(Variant& variant, const Change& change) const {
+    Recipe plainer = variant.recipe;
+    change(plainer);
+    if (plainer == variant.recipe) return;
+    const int64_t own = Compare(variant.recipe, variant.whole).differing;
+    if (Compare(plainer, variant.whole).differing <= 2 * own) variant.recipe = plainer;
+  }
+
+  // Wrong ranges can fit far better than none. But they change the maxima against which weights are
+  // rounded, so the right ones leave next to no word of ordinary rows differing.
+  void DropUnshownPlan(Variant& variant) {
+    constexpr double kMatchOfRightRanges = 0.999;
+    const Change& unsplit = AxisNamed("split_plan").values.front();
+    PreferUnlessShown(variant, unsplit);
+    if (variant.recipe.split_plan == SplitPlan::kNone) return;
+    std::vector<Sample> ordinary = variant.whole;
+    std::erase_if(ordinary, [](const Sample& sample) {
+      return sample.focus != Focus::kStructure && sample.focus != Focus::kAny;
+    });
+    if (Compare(variant.recipe, ordinary).MatchRate() >= kMatchOfRightRanges) return;
+    rejected_plan_ = variant.recipe.split_plan;
+    unsplit(variant.recipe);
+  }
+
+  // Recorded splits hide the plan from the outputs, but show it themselves. Says if they do.
+  static bool AdoptRecordedPlan(Variant& variant) {
     std::vector<const AttentionProblem*> split;
+    bool all_recorded = true;
     for (const Sample& sample : variant.whole) {
       const AttentionProblem& problem = sample.observation->problem;
       const size_t recorded = problem.requests[sample.tile.request].split_starts.size();
-      if (recorded == 0) return;  // This case's outputs had their say on the plan.
+      all_recorded = all_recorded && recorded > 0;
       if (recorded > 1 && std::ranges::count(split, &problem) == 0) split.push_back(&problem);
     }
     const auto explained = [&](const Recipe& recipe) {
@@ -126,15 +182,31 @@ class Identifier {
         return PlanSplits(unrecorded, recipe) == PlanSplits(*problem, recipe);
       });
     };
-    for (const Recipe& candidate : Candidates(variant.recipe, {&AxisNamed("split_plan")})) {
-      if (explained(candidate) > explained(variant.recipe)) variant.recipe = candidate;
+    // Otherwise the outputs had their say on the plan.
+    if (all_recorded) {
+      for (const Recipe& candidate : Candidates(variant.recipe, {&AxisNamed("split_plan")})) {
+        if (explained(candidate) > explained(variant.recipe)) variant.recipe = candidate;
+      }
     }
+    return explained(variant.recipe) > 0;
+  }
+
+  // Values that differ from the recipe's own only at the very edges are no rivals.
+  static bool IsTwin(const Recipe& recipe, const Recipe& other) {
+    const auto twins = [](Division a, Division b) {
+      return std::minmax({a, b}) == std::pair(Division::kRcp, Division::kDivFull);
+    };
+    return (other.empty_output == EmptyOutput::kZeroOrNan &&
+            recipe.empty_output != other.empty_output) ||
+           twins(recipe.division, other.division) ||
+           twins(recipe.merge_division, other.merge_division);
   }
 
   // Whether some other value on `axis` does exactly as well on every one of `samples`.
-  static bool HasRival(const Axis& axis, const Recipe& recipe, const std::vector<Sample>& samples,
-                       const std::vector<Mismatch>& own) {
-    return std::ranges::any_of(Candidates(recipe, {&axis}), [&](const Recipe& rival) {
+  bool HasRival(const Axis& axis, const Recipe& recipe, const std::vector<Sample>& samples,
+                const std::vector<Mismatch>& own) const {
+    return std::ranges::any_of(search_.Reach(recipe, {&axis}), [&](const Recipe& rival) {
+      if (IsTwin(recipe, rival)) return false;
       Comparer comparer(rival);
       for (size_t i = 0; i < samples.size(); ++i) {
         if (comparer.Compare(samples[i]).differing != own[i].differing) return false;
@@ -167,17 +239,16 @@ class Identifier {
   Variant plain_;
   Variant fp8_;
   std::set<int> query_widths_;
+  std::optional<SplitPlan> rejected_plan_;
 };
 
-std::vector<Sample> AllSamples(const Observations& observations) {
-  std::vector<Sample> samples;
-  for (const auto& seen : observations) {
-    std::ranges::copy(SamplesOf(seen), std::back_inserter(samples));
-  }
+}  // namespace
+
+std::vector<Sample> FirstSamples(const Observations& probes) {
+  std::vector<Sample> samples = AllSamples(probes);
+  std::erase_if(samples, [](const Sample& sample) { return !sample.IsFirstOfRequest(); });
   return samples;
 }
-
-}  // namespace
 
 Identification IdentifyFromFiles(const Observations& files, const IdentifySettings& settings) {
   std::vector<Sample> searched;
@@ -210,15 +281,24 @@ Identification IdentifyFromProbes(const std::function<Observations(int)>& probe,
   Identifier identifier(settings);
   Observations seen = probe(0);
   for (int round = 1;; ++round) {
-    identifier.Add(AllSamples(seen));
-    for (const auto& observation : seen) identifier.Add(SketchesOf(*observation), true);
+    identifier.AddProbes(seen);
     identifier.Fit();
     seen = probe(round);
-    const Mismatch unseen = identifier.Compare(AllSamples(seen));
+    const Mismatch unseen = identifier.Compare(FirstSamples(seen));
     if (unseen.differing == 0 || identifier.Exhausted() || round == kMostRounds) {
       return identifier.Finish(unseen, false);
     }
   }
+}
+
+std::optional<Recipe> FitExactly(const Observations& probes, const std::vector<Sample>& others,
+                                 const IdentifySettings& settings) {
+  Identifier identifier(settings);
+  identifier.AddProbes(probes);
+  identifier.Add(others);
+  identifier.Fit();
+  const Identification found = identifier.Finish({}, false);
+  return found.FitsEveryWord() ? std::optional(found.recipe) : std::nullopt;
 }
 
 }  // namespace lastbit

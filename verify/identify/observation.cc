@@ -54,6 +54,11 @@ int64_t Sample::Work() const {
          (problem.qk_width + problem.value_width + kOverheadInElements);
 }
 
+bool Sample::IsFirstOfRequest() const {
+  const AttentionProblem& problem = observation->problem;
+  return tile.rows[0] == problem.requests[tile.request].first_token * problem.heads;
+}
+
 std::vector<Sample> SamplesOf(const std::shared_ptr<const Observation>& observation) {
   std::vector<Sample> samples;
   for (const RowTile& tile : RowTiles(observation->problem)) {
@@ -67,21 +72,24 @@ std::vector<Sample> SketchesOf(const Observation& observation) {
   if (observation.focus.empty()) return {};
   Observation sketch = observation;
   AttentionProblem& problem = sketch.problem;
-  const int rope = problem.value_width;
+  // Where the designs put their scores. Separate keys hold nothing else.
+  const int rope = problem.form == CacheForm::kPaged ? 0 : problem.value_width;
   const int half = problem.value_width / 2;
-  const int columns = std::min(kSketchColumns, half);
+  // In a merge by Triton a column's lane matters, and lanes repeat after two slices.
+  const bool slices = half % (2 * kSketchColumns) == 0;
+  const int columns = slices ? kSketchColumns : half;
+  const int second = slices ? half + kSketchColumns : half;
+  sketch.whole_value_width = problem.value_width;
   problem.queries = Slices(problem.queries, "queries", {rope}, kSketchScoreElements);
   problem.keys = Slices(problem.keys, "keys", {rope}, kSketchScoreElements);
-  problem.values = Slices(problem.values, "values", {0, half}, columns);
-  sketch.outputs.out = Slices(sketch.outputs.out, "out", {0, half}, columns);
+  problem.values = Slices(problem.values, "values", {0, second}, columns);
+  sketch.outputs.out = Slices(sketch.outputs.out, "out", {0, second}, columns);
   problem.qk_width = problem.latent_width = kSketchScoreElements;
   problem.value_width = 2 * columns;
   std::vector<Sample> samples = SamplesOf(std::make_shared<Observation>(std::move(sketch)));
   std::erase_if(samples, [](const Sample& sample) {
-    const AttentionProblem& own = sample.observation->problem;
-    const bool repeats =
-        sample.tile.rows[0] != own.requests[sample.tile.request].first_token * own.heads;
-    return repeats || sample.focus == Focus::kScores || sample.focus == Focus::kAny;
+    return !sample.IsFirstOfRequest() || sample.focus == Focus::kScores ||
+           sample.focus == Focus::kAny;
   });
   return samples;
 }
@@ -104,6 +112,7 @@ Mismatch Comparer::Compare(const Sample& sample) {
   if (replayer == replayers_.end()) {
     replayers_.emplace_back(&seen, Replayer(seen.problem, recipe_));
     replayer = replayers_.end() - 1;
+    replayer->second.SetWholeValueWidth(seen.whole_value_width);
   }
   AttentionOutputs replayed = replayer->second.Run(sample.tile, 1);
   work_ += WorkOf(recipe_, sample, std::ssize(replayer->second.SplitsOf(sample.tile)));
@@ -117,8 +126,10 @@ Mismatch Comparer::Compare(const Sample& sample) {
     const int64_t row = sample.tile.rows[lane];
     seen.outputs.out.ReadElements(row, out);
     int row_distance = 0;
-    const float* own = &replayed.out[lane * out.size()];
+    float* own = &replayed.out[lane * out.size()];
     const bool same = std::memcmp(own, out.data(), std::span(out).size_bytes()) == 0;
+    if (!same && !SeesAnyKey(seen.problem, sample.tile, lane))
+      MatchEmptyRow(recipe_, out, {own, out.size()});
     for (size_t column = 0; !same && column < out.size(); ++column) {
       const int distance = Distance(own[column], out[column], seen.problem.out_format);
       mismatch.differing += distance > 0 ? 1 : 0;

@@ -30,7 +30,8 @@ enum class Focus {
 struct Observation {
   AttentionProblem problem;
   StoredOutputs outputs;
-  std::vector<Focus> focus;  // One for each request, or empty for kAny.
+  std::vector<Focus> focus;   // One for each request, or empty for kAny.
+  int whole_value_width = 0;  // Of the probe, if this is its sketch.
 };
 
 // One tile of rows, with the kernel's results for them.
@@ -42,6 +43,9 @@ struct Sample {
 
   // In multiply-accumulates, with the other steps counted as a few more keys and elements.
   int64_t Work() const;
+
+  // In a probe, the other tiles only repeat it.
+  bool IsFirstOfRequest() const;
 };
 
 // Every tile, with all of its rows.

@@ -9,7 +9,7 @@ namespace lastbit {
 namespace {
 
 void AddCache(const ProbeShape& kind, int64_t pages, const std::vector<float>& keys, Case& inputs) {
-  if (kind.kv_format == Name(CachePacking::kDsMla) ||
+  if (kind.kv_format == Name(CachePacking::kDsMla) || kind.kv_format == Name(CachePacking::kDsV4) ||
       kind.kv_format == Name(CachePacking::kMxfp4)) {
     CacheBuilder cache(kind.kv_format, pages, kind.page_size, kind.qk_width,
                        {.mx_scale = MxScale::kRoundUp});
@@ -63,19 +63,51 @@ std::vector<int64_t> ProbeBatch::Store(const std::vector<float>& keys) {
 void ProbeBatch::Append(Focus focus, const std::vector<float>& queries, int64_t length,
                         const std::vector<int64_t>& pages) {
   // A prefill kernel gets a token for each pattern, and a decode kernel a head.
-  const int64_t rows = int64_t{shape_.heads} * (shape_.expanded ? kPatterns : 1);
+  const int64_t rows = int64_t{shape_.heads} * (shape_.IsExpanded() ? kPatterns : 1);
   for (int64_t row = 0; row < rows; ++row) {
     const auto query = queries.begin() + row % kPatterns * shape_.qk_width;
-    queries_.insert(queries_.end(), query, query + shape_.qk_width);
+    queries_.insert(queries_.end(), query + shape_.FirstScored(), query + shape_.qk_width);
   }
   focus_.push_back(focus);
   lengths_.push_back(length);
   tables_.push_back(pages);
 }
 
-void ProbeBatch::WritePaged(Case& inputs) const {
+void ProbeBatch::WriteLatent(Case& inputs) const {
   AddPageTable(tables_, lengths_, Pages(std::ranges::max(lengths_)), inputs);
   AddCache(shape_, std::ssize(cache_) / PageElements(), cache_, inputs);
+}
+
+void ProbeBatch::WriteLists(Case& inputs) const {
+  const int64_t width = std::max<int64_t>(std::ranges::max(lengths_), 1);
+  std::vector<int64_t> lists(lengths_.size() * width, kNoKey);
+  for (size_t i = 0; i < lengths_.size(); ++i) {
+    for (int64_t at = 0; at < lengths_[i]; ++at) {
+      lists[i * width + at] =
+          tables_[i][at / shape_.page_size] * shape_.page_size + at % shape_.page_size;
+    }
+  }
+  inputs.tensors["topk_indices"] = TensorOfIntegers({std::ssize(lengths_), width}, lists);
+  AddCache(shape_, std::ssize(cache_) / PageElements(), cache_, inputs);
+}
+
+// Every KV head gets a copy of the keys and values.
+void ProbeBatch::WritePaged(Case& inputs) const {
+  AddPageTable(tables_, lengths_, Pages(std::ranges::max(lengths_)), inputs);
+  const Format format = shape_.kv_format == "same" ? shape_.format : FormatNamed(shape_.kv_format);
+  const auto add = [&](const std::string& side, int first, int width) {
+    std::vector<float> rows;
+    for (auto key = cache_.begin(); key != cache_.end(); key += shape_.qk_width) {
+      for (int head = 0; head < shape_.kv_heads; ++head) {
+        rows.insert(rows.end(), key + first, key + first + width);
+      }
+    }
+    AddOperand(side + "_cache", side + "_scale", format,
+               {std::ssize(cache_) / PageElements(), shape_.page_size, shape_.kv_heads, width},
+               std::move(rows), inputs);
+  };
+  add("k", shape_.value_width, shape_.qk_width - shape_.value_width);
+  add("v", 0, shape_.value_width);
 }
 
 // Every head gets a copy of the keys, and their leading part as its values.
@@ -102,15 +134,24 @@ void ProbeBatch::WriteExpanded(Case& inputs) const {
 }
 
 Probe ProbeBatch::Finish(std::string name, bool optional) const {
-  Case inputs = NewAttentionCase(shape_.expanded ? CacheForm::kExpanded : CacheForm::kLatent,
-                                 sm_scale_, shape_.value_width);
+  // The values of DeepSeek V4 include the elements that make the score.
+  const bool v4 = shape_.kv_format == Name(CachePacking::kDsV4);
+  Case inputs = NewAttentionCase(shape_.form, sm_scale_, v4 ? shape_.qk_width : shape_.value_width);
   inputs.name = std::move(name);
-  const Shape shape = {std::ssize(queries_) / shape_.heads / shape_.qk_width, shape_.heads,
-                       shape_.qk_width};
+  const int width = shape_.qk_width - shape_.FirstScored();
+  const Shape shape = {std::ssize(queries_) / shape_.heads / width, shape_.heads, width};
   const Format format = shape_.fp8_queries ? FormatNamed(shape_.kv_format) : shape_.format;
   AddOperand("q", "q_scale", format, shape, queries_, inputs);
   if (!sinks_.empty()) inputs.tensors["sinks"] = TensorOfValues(kFp32, {shape_.heads}, sinks_);
-  shape_.expanded ? WriteExpanded(inputs) : WritePaged(inputs);
+  if (shape_.IsExpanded()) {
+    WriteExpanded(inputs);
+  } else if (shape_.form == CacheForm::kPaged) {
+    WritePaged(inputs);
+  } else if (v4) {
+    WriteLists(inputs);
+  } else {
+    WriteLatent(inputs);
+  }
   return {inputs, IsQuantized() ? std::vector<Focus>() : focus_, optional};
 }
 

@@ -43,6 +43,8 @@ class ProbeBatch {
   std::vector<int64_t> Store(const std::vector<float>& keys);
   void Append(Focus focus, const std::vector<float>& queries, int64_t length,
               const std::vector<int64_t>& pages);
+  void WriteLatent(Case& inputs) const;
+  void WriteLists(Case& inputs) const;
   void WritePaged(Case& inputs) const;
   void WriteExpanded(Case& inputs) const;
 

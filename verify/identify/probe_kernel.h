@@ -20,6 +20,9 @@ class KernelProber {
   // Runs a fresh set of probes. Refuses a kernel that fails an ordinary one, or runs none.
   Observations Run(int round);
 
+  // Probes with the types, widths, heads and pages of `call`, as far as the kernel runs them.
+  Observations RunLike(const AttentionProblem& call);
+
   // What it left out, in sentences.
   const std::vector<std::string>& Notes() const { return notes_; }
 

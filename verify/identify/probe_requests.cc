@@ -76,7 +76,9 @@ ProbeRequest RequestDesigner::Plain(int64_t length) {
 
 ProbeRequest RequestDesigner::CancellingScores(int64_t length) {
   ProbeRequest request = Blank(Focus::kScores, length);
-  const std::vector<int64_t> order = random_.Permutation(shape_.qk_width);
+  std::vector<int64_t> order = random_.Permutation(shape_.qk_width - shape_.FirstScored());
+  for (int64_t& element : order) element += shape_.FirstScored();
+  for (int64_t key = 0; key < length && shape_.FirstScored() > 0; ++key) FillValue(request, key, 1);
   const auto large = [&] { return Rounded(random_.Bell() * Pow2(random_.Pick({4, 7, 10}))); };
   for (size_t i = 0; i + 1 < order.size(); i += 2) {
     for (int pattern = 0; pattern < kPatterns; ++pattern) {

@@ -12,15 +12,22 @@ namespace lastbit {
 
 // What the kernel accepts.
 struct ProbeShape {
-  bool expanded = false;  // The op `attention`, and not `mla_attention`.
+  CacheForm form = CacheForm::kLatent;
   bool sparse = false;    // It takes top-k lists, so every request is as long as the longest.
   Format format = kBf16;  // Of the designs, and of queries and cache unless they are quantised.
   bool fp8_queries = false;
-  std::string kv_format = "same";  // Or an fp8 format, "fp8_ds_mla" or "mxfp4".
+  std::string kv_format = "same";  // Or an fp8 format, or a packed one.
   int heads = 16;
+  int kv_heads = 1;
+  // A design's key is its value, followed by the elements that make its score. In the op
+  // `paged_attention`, only those are given as the key.
   int qk_width = 576;
   int value_width = 512;
   int page_size = 64;
+
+  bool IsExpanded() const { return form == CacheForm::kExpanded; }
+  int FirstScored() const { return form == CacheForm::kPaged ? value_width : 0; }
+  bool operator==(const ProbeShape&) const = default;
 };
 
 struct Probe {

@@ -57,6 +57,19 @@ const std::vector<Mismatch>& Search::MismatchesOf(const Recipe& recipe,
   return known_mismatches_;
 }
 
+std::vector<Recipe> Search::Reach(const Recipe& from, const Move& move) const {
+  std::vector<Recipe> recipes = Candidates(from, move);
+  std::erase_if(recipes, [&](const Recipe& recipe) {
+    return std::ranges::count(units_, recipe.matrix_unit) == 0;
+  });
+  return recipes;
+}
+
+void Search::Wander(Recipe& recipe, const Move& move) {
+  const std::vector<Recipe> recipes = Reach(recipe, move);
+  if (!recipes.empty()) recipe = random_.Pick(recipes);
+}
+
 double Search::Cost(const Recipe& recipe, std::span<const Sample> samples) {
   return Total(MismatchesOf(recipe, samples)).cost;
 }
@@ -117,7 +130,7 @@ bool Search::Descend(Recipe& recipe, std::span<const Move> moves, std::span<cons
                      double patience) {
   bool improved = false;
   for (size_t next = 0, idle = 0; idle < moves.size(); next = (next + 1) % moves.size()) {
-    const bool better = Improve(recipe, Candidates(recipe, moves[next]), samples, patience);
+    const bool better = Improve(recipe, Reach(recipe, moves[next]), samples, patience);
     idle = better ? 1 : idle + 1;
     improved |= better;
   }
@@ -129,7 +142,7 @@ void Search::RunStages(Recipe& recipe, const std::vector<Sample>& samples, bool 
     const std::vector<Sample> own = SamplesFor(stage, samples);
     Descend(recipe, stage.moves, own, kHasty);
     for (const Move& move : costly ? stage.costly_moves : std::vector<Move>()) {
-      if (Improve(recipe, Candidates(recipe, move), own, kHasty)) {
+      if (Improve(recipe, Reach(recipe, move), own, kHasty)) {
         Descend(recipe, stage.moves, own, kHasty);
       }
     }
@@ -141,7 +154,7 @@ bool Search::Kick(Recipe& recipe, const std::vector<Sample>& samples) {
   const std::vector<Sample> own = SamplesFor(stage, samples);
   const double before = Cost(recipe, own);
   if (before == 0) return false;
-  for (int i = 0; i < 3; ++i) recipe = random_.Pick(Candidates(recipe, random_.Pick(stage.moves)));
+  for (int i = 0; i < 3; ++i) Wander(recipe, random_.Pick(stage.moves));
   Descend(recipe, stage.moves, own, kHasty);
   return Cost(recipe, own) < before - kLeastGain;
 }
@@ -153,9 +166,9 @@ Recipe Search::Run(std::span<const Recipe> starts, const std::vector<Sample>& sa
   double lowest = Cost(best, samples);
   // Wrong fields can make up for each other so well that no step leads out. Another start can.
   while (lowest > 0 && !Exhausted()) {
-    Recipe recipe;
+    Recipe recipe{.matrix_unit = best.matrix_unit};
     for (const char* name : {"accumulation", "tile", "traversal", "split_plan", "exp"}) {
-      recipe = random_.Pick(Candidates(recipe, {&AxisNamed(name)}));
+      Wander(recipe, {&AxisNamed(name)});
     }
     recipe = Climb(recipe, samples);
     if (const double cost = Cost(recipe, samples); cost < lowest - kLeastGain) {
@@ -182,7 +195,7 @@ Recipe Search::Climb(Recipe recipe, const std::vector<Sample>& samples) {
       Descend(recipe, SingleMoves(), samples, kThorough);
     } else if (failures == 4 + kKicksBeforePairs) {
       for (const Move& move : PairMoves()) {
-        Improve(recipe, Candidates(recipe, move), samples, kHasty);
+        Improve(recipe, Reach(recipe, move), samples, kHasty);
       }
     } else if (Kick(recipe, samples)) {
       RunStages(recipe, samples, false);
@@ -201,7 +214,11 @@ Recipe Search::Climb(Recipe recipe, const std::vector<Sample>& samples) {
 
 Recipe Search::Fit(std::span<const Recipe> starts, std::vector<Sample>& active,
                    const std::vector<Sample>& pool) {
-  Recipe recipe = Run(starts, active);
+  std::vector<Recipe> allowed(starts.begin(), starts.end());
+  for (Recipe& start : allowed) {
+    if (std::ranges::count(units_, start.matrix_unit) == 0) start.matrix_unit = units_.front();
+  }
+  Recipe recipe = Run(allowed, active);
   while (!Exhausted()) {
     const std::vector<Mismatch> mismatches = MismatchesOf(recipe, pool);
     std::vector<Sample> failing;
@@ -214,7 +231,10 @@ Recipe Search::Fit(std::span<const Recipe> starts, std::vector<Sample>& active,
     for (size_t i = 0; i < std::min(failing.size(), kMostAdded); ++i) {
       if (failing[i].Work() <= 8 * failing[0].Work()) active.push_back(failing[i]);
     }
-    recipe = Run({&recipe, 1}, active);
+    // The new samples may tell apart starts that looked alike.
+    allowed.insert(allowed.begin(), recipe);
+    recipe = Run(allowed, active);
+    allowed.erase(allowed.begin());
   }
   return recipe;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "support/parallel.h"
@@ -16,12 +17,17 @@ namespace lastbit {
 // multiply-accumulates.
 class Search {
  public:
-  Search(int64_t budget, const Execution& execution) : budget_(budget), execution_(execution) {}
+  // It tries no matrix unit but `units`.
+  Search(int64_t budget, std::vector<MatrixUnit> units, const Execution& execution)
+      : budget_(budget), units_(std::move(units)), execution_(execution) {}
 
   // The closest recipe that it finds from the best of `starts`. It fits `active`, which should be
   // quick to replay, and adds to it samples of `pool` for as long as any disagree.
   Recipe Fit(std::span<const Recipe> starts, std::vector<Sample>& active,
              const std::vector<Sample>& pool);
+
+  // The candidates of `move` that have one of its units.
+  std::vector<Recipe> Reach(const Recipe& from, const Move& move) const;
 
   bool Exhausted() const { return spent_ >= budget_; }
 
@@ -47,10 +53,14 @@ class Search {
   // One pass over the stages, each on its own samples.
   void RunStages(Recipe& recipe, const std::vector<Sample>& samples, bool costly);
 
+  // Moves `recipe` to a random candidate, if there is one.
+  void Wander(Recipe& recipe, const Move& move);
+
   double Cost(const Recipe& recipe, std::span<const Sample> samples);
   const std::vector<Mismatch>& MismatchesOf(const Recipe& recipe, std::span<const Sample> samples);
 
   int64_t budget_;
+  std::vector<MatrixUnit> units_;
   int64_t spent_ = 0;
   const Execution& execution_;
   Random random_{1};

@@ -79,6 +79,22 @@ std::string ArchitectureOf(std::string_view device) {
   return "";
 }
 
+std::vector<MatrixUnit> UnitsOf(std::string_view device) {
+  using enum MatrixUnit;
+  const std::string architecture = ArchitectureOf(device);
+  const auto is = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, architecture) > 0;
+  };
+  if (is({"sm_80", "sm_86", "sm_87"})) return {kAmpere, kIeee};
+  if (is({"sm_89"})) return {kAda, kIeee};
+  if (is({"sm_90"})) return {kHopperMma, kHopperWgmma, kHopperMmaK8, kIeee};
+  if (is({"sm_100", "sm_103", "sm_120", "sm_121"}))
+    return {kBlackwell, kHopperMma, kHopperMmaK8, kIeee};
+  if (is({"gfx90a"})) return {kCdna2, kIeee};
+  if (is({"gfx942"})) return {kCdna3, kIeee};
+  return AllOf<MatrixUnit>();
+}
+
 std::optional<std::string> ReasonToDoubt(const Evidence& evidence, const Case& source) {
   const std::string device = source.String("device").value_or("");
   const std::string architecture = ArchitectureOf(device);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "emulator/case/case.h"
+#include "numerics/matrix_unit.h"
 
 namespace lastbit {
 
@@ -38,6 +39,9 @@ void ForEachEvidenceKey(E& evidence, Visit&& visit) {
 // The architecture of a device, from a name such as "NVIDIA H100 80GB HBM3" or "gfx942:xnack-".
 // Empty if the name is not a known one.
 std::string ArchitectureOf(std::string_view device);
+
+// The matrix units that a device has, the commonest first. All of them, if it is not a known one.
+std::vector<MatrixUnit> UnitsOf(std::string_view device);
 
 // Why a difference between `source` and the recipe's replay says nothing about the kernel, if so.
 std::optional<std::string> ReasonToDoubt(const Evidence& evidence, const Case& source);

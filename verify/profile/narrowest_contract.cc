@@ -36,14 +36,16 @@ Contract NarrowestContract(const Recipe& recipe, bool splits_recorded) {
       recipe.matrix_unit != MatrixUnit::kIeee) {
     contract.units.push_back(MatrixUnit::kIeee);  // No matrix unit takes fp32 weights.
   }
-  contract.weight_scale = std::max(recipe.weight_scale, 1.0F);
+  contract.weight_scale = std::max(std::ldexp(recipe.weight_scale, recipe.weight_offset), 1.0F);
   contract.normalized_weights = false;
   contract.rounded_denominator = recipe.sum_rounded || recipe.sum_terms == SumTerms::kMatrixUnit;
-  if (recipe.tanh != TanhFunction::kChopped) contract.tanh_error = 0;
-  contract.min_tile = recipe.tile;
+  if (recipe.tanh != TanhFunction::kChopped && recipe.tanh != TanhFunction::kApprox)
+    contract.tanh_error = 0;
+  // Tiles that begin elsewhere cut a row into one more.
+  contract.min_tile = recipe.tile_origin == TileOrigin::kSplit ? recipe.tile : 1;
   contract.rescale_drift = recipe.rescale_exponent != Exponent::kDifference;
   contract.pairwise_merge = recipe.merge == Merge::kPairwise;
-  contract.sink_in_maximum = false;
+  contract.sink_in_maximum = recipe.sink == SinkStage::kStart || recipe.sink == SinkStage::kMaximum;
   if (recipe.split_plan == SplitPlan::kNone && !splits_recorded) contract.max_splits = 1;
   if (recipe.partial_type == ValueType::kFp32) contract.partials = PromisedPartials::kFp32;
   if (recipe.sink != SinkStage::kAfterRounding) contract.output_roundings = 1;
@@ -57,7 +59,7 @@ Contract NarrowestContract(const Recipe& recipe, bool splits_recorded) {
   contract.max_headroom = recipe.max_headroom + std::max(-std::log2(recipe.weight_scale), 0.0F);
   if (recipe.merge_group > 0) contract.merge_levels = 2;
 
-  contract.empty_rows_nan = recipe.empty_output == EmptyOutput::kNan;
+  contract.empty_rows_nan = recipe.empty_output != EmptyOutput::kZero;
   contract.empty_lse = {static_cast<PromisedEmptyLse>(recipe.empty_lse)};
   return contract;
 }

@@ -1,5 +1,8 @@
 #include "verify/profile/profile.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "support/files.h"
 #include "verify/profile/built_in.h"
 #include "verify/profile/toml_table.h"
@@ -45,6 +48,13 @@ void ReadRecipes(const TomlValue& table, Profile& profile) {
     TomlReader of_changes(*changes);
     ForEachField(*profile.fp8_cache_recipe, of_changes);
     of_changes.Finish();
+  }
+  // What is set here holds for every shape, whatever the extended profile overrides.
+  for (RecipeOverride& inherited : profile.overrides) {
+    for (const TomlValue& member : table.members) std::erase(inherited.keys, member.key);
+  }
+  if (const TomlValue* list = reader.Find("override")) {
+    std::ranges::move(ReadOverrides(*list), std::back_inserter(profile.overrides));
   }
   reader.Finish();
 }
@@ -96,6 +106,11 @@ Profile Parse(std::string_view text, const std::string& origin, int depth) {
     if (profile.indexer) Validate(*profile.indexer);
     if (profile.recipe) Validate(*profile.recipe);
     if (profile.fp8_cache_recipe) Validate(*profile.fp8_cache_recipe);
+    for (const RecipeOverride& change : profile.overrides) {
+      Recipe changed = RequireRecipe(profile);
+      change.ApplyTo(changed);
+      Validate(changed);
+    }
   } catch (const InputError& error) {
     Refuse("{}: {}", origin, error.what());
   }
@@ -137,9 +152,14 @@ const Recipe& RequireRecipe(const Profile& profile) {
   return *profile.recipe;
 }
 
-const Recipe& RequireRecipe(const Profile& profile, const AttentionProblem& problem) {
-  if (profile.fp8_cache_recipe && HasFp8Cache(problem)) return *profile.fp8_cache_recipe;
-  return RequireRecipe(profile);
+Recipe RequireRecipe(const Profile& profile, const AttentionProblem& problem) {
+  Recipe recipe = profile.fp8_cache_recipe && HasFp8Cache(problem) ? *profile.fp8_cache_recipe
+                                                                   : RequireRecipe(profile);
+  const CallShape shape = CallShapeOf(problem);
+  for (const RecipeOverride& change : profile.overrides) {
+    if (change.when.Holds(shape)) change.ApplyTo(recipe);
+  }
+  return recipe;
 }
 
 bool HasFp8Cache(const AttentionProblem& problem) {

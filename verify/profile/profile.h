@@ -10,6 +10,7 @@
 #include "emulator/indexer/replay.h"
 #include "verify/profile/contract.h"
 #include "verify/profile/evidence.h"
+#include "verify/profile/recipe_override.h"
 #include "verify/profile/supports.h"
 
 namespace lastbit {
@@ -24,6 +25,7 @@ struct Profile {
   std::optional<Recipe> recipe;
   std::optional<IndexerRecipe> indexer;
   std::optional<Recipe> fp8_cache_recipe;  // If the kernel takes another path for an fp8 cache.
+  std::vector<RecipeOverride> overrides;   // Of either, in order.
 };
 
 // `origin` names the text in messages, and is the file that an `extends` path is relative to.
@@ -39,8 +41,8 @@ const IndexerRecipe& RequireIndexerRecipe(const Profile& profile);
 
 const Recipe& RequireRecipe(const Profile& profile);
 
-// The recipe that the kernel follows for this problem's cache.
-const Recipe& RequireRecipe(const Profile& profile, const AttentionProblem& problem);
+// The recipe that the kernel follows for this problem's cache and shape.
+Recipe RequireRecipe(const Profile& profile, const AttentionProblem& problem);
 
 bool HasFp8Cache(const AttentionProblem& problem);
 

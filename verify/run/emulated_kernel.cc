@@ -1,5 +1,6 @@
 #include "verify/run/emulated_kernel.h"
 
+#include "verify/ops/registry.h"
 #include "verify/run/variants.h"
 
 namespace lastbit {
@@ -45,8 +46,12 @@ class EmulatedKernel : public Kernel {
     try {
       const FaultModel& model = FaultModelOf(call.OpName());
       const bool faulty = fault_ && fault_->model == &model;
-      Emulation emulation = model.Emulate(call, earlier, profile_,
-                                          faulty ? fault_->planted : PlantedFault{}, {threads_});
+      // The replay that faults are planted in follows a recipe only up to its last bits.
+      const bool follows_recipe = !fault_ && profile_.recipe && CacheFormOf(call.OpName());
+      Emulation emulation =
+          follows_recipe ? Emulation{OpNamed(call.OpName()).Emulate(call, profile_, {threads_}), {}}
+                         : model.Emulate(call, earlier, profile_,
+                                         faulty ? fault_->planted : PlantedFault{}, {threads_});
       outcome.completed = std::move(emulation.completed);
       outcome.completed.metadata.erase("device");
       if (profile_.built_in) outcome.completed.metadata["profile"] = profile_.name;

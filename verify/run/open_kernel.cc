@@ -218,6 +218,9 @@ class ProcessKernel final : public Kernel {
       }
       outcome.completed = *read;
     }
+    if (reply->num_kv_splits > 0) {
+      outcome.completed.metadata["num_kv_splits"] = std::to_string(reply->num_kv_splits);
+    }
     outcome.breaches = reply->breaches;
     outcome.notes = reply->notes;
     for (const BufferImage& image : call.images) {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._worker.path import KernelPath
+from .._worker.path import KernelPath, Split
 from .batches import require_mirrored_window, sizes_of
 from .library import Library, accepted
 
@@ -88,8 +88,9 @@ class _Unified:
         v_scale: torch.Tensor | None,
         out_scale: torch.Tensor | None,
         out: torch.Tensor,
-    ) -> None:
+    ) -> object:
         require_mirrored_window(causal, window_left, window_right)
+        partials = self._partials(q, k_cache.shape[2])
         self._module.unified_attention(
             q=q,
             k=k_cache,
@@ -108,8 +109,11 @@ class _Unified:
             sinks=sinks,
             output_scale=out_scale,
             **self._scales(k_cache, q_scale, k_scale, v_scale),
-            **self._partials(q, k_cache.shape[2]),
+            **partials,
         )
+        maxima = partials.get("softmax_segm_max")
+        used = isinstance(maxima, torch.Tensor) and not maxima.isnan().all()
+        return Split(out=out, count=_SEGMENTS) if used else out
 
     def _scales(self, cache: torch.Tensor, *scales: torch.Tensor | None) -> dict[str, object]:
         names = ("q_descale", "k_descale", "v_descale")

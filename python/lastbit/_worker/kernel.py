@@ -15,7 +15,7 @@ import torch
 from .buffers import POISON, Buffer, bits_of, dtype_named, hand_back, map_arena
 from .function import Function, UsageError
 from .load import load_paths
-from .path import KernelPath, Restated
+from .path import KernelPath, Restated, Split
 
 Message = dict[str, Any]
 
@@ -122,6 +122,9 @@ class Kernel:
                 reply["restated"] = hand_back(returned.tensors, self._arena, request["spare"])
                 reply["restated_kv_format"] = returned.kv_format
                 reply["notes"] = [returned.note]
+                returned = returned.out
+            if isinstance(returned, Split):
+                reply["num_kv_splits"] = returned.count
                 returned = returned.out
             reply["outputs"] = self._collect(returned)
         for buffer in self._buffers:

@@ -40,3 +40,11 @@ class Restated:
     tensors: Mapping[str, torch.Tensor]  # These replace the queries, the cache and their scales.
     kv_format: str
     note: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """A result for which the library chose to split the keys. The count goes into the case."""
+
+    out: object
+    count: int

@@ -8,6 +8,7 @@
 #include "verify/ops/attention/demands.h"
 #include "verify/ops/attention/digests.h"
 #include "verify/ops/attention/exact_verdict.h"
+#include "verify/ops/attention/excluded_inputs.h"
 #include "verify/ops/attention/expectations.h"
 #include "verify/ops/attention/faults/attention_faults.h"
 #include "verify/ops/attention/fields.h"
@@ -120,6 +121,7 @@ class Attention : public Op {
       result.summary = "the case has no query tokens";
     } else if (tier == Tier::kExact) {
       result = ExactVerdict(problem, outputs, RequireRecipe(profile, problem), execution);
+      if (result.differing > 0) SkipIfExcluded(ExcludedInputs(problem, profile.contract), result);
     } else {
       result = ContractVerdict(problem, outputs, profile.contract, tier, execution);
     }
@@ -137,7 +139,7 @@ class Attention : public Op {
       return std::move(emulation.completed);
     }
     const AttentionProblem problem = ResolveAttention(source, profile.contract.conventions);
-    const Recipe& recipe = RequireRecipe(profile, problem);
+    const Recipe recipe = RequireRecipe(profile, problem);
     if (auto note = IgnoredSplitCount(problem, recipe)) notes.push_back(std::move(*note));
     return WithOutputs(source, problem, Replay(problem, recipe, execution));
   }

@@ -51,7 +51,20 @@ bool GuessesProcessorCount(const AttentionProblem& problem, const Recipe& recipe
   using enum SplitPlan;
   const SplitPlan plan = recipe.split_plan;
   return !problem.processor_count && problem.requests.front().split_starts.empty() &&
-         (plan == kBalanced || plan == kPacked || plan == kCapped || plan == kWaves);
+         (plan == kBalanced || plan == kPacked || plan == kCapped || plan == kWaves ||
+          plan == kDynamic || plan == kSegments);
+}
+
+void MatchEmptyRows(const AttentionProblem& problem, const StoredOutputs& outputs,
+                    const Recipe& recipe, AttentionOutputs& replay) {
+  std::vector<float> words(problem.value_width);
+  for (const RowTile& tile : RowTiles(problem)) {
+    for (int lane = 0; lane < tile.size; ++lane) {
+      if (SeesAnyKey(problem, tile, lane)) continue;
+      outputs.out.ReadElements(tile.rows[lane], words);
+      MatchEmptyRow(recipe, words, {&replay.out[tile.rows[lane] * words.size()], words.size()});
+    }
+  }
 }
 
 }  // namespace
@@ -59,6 +72,7 @@ bool GuessesProcessorCount(const AttentionProblem& problem, const Recipe& recipe
 CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& outputs,
                         const Recipe& recipe, const Execution& execution) {
   AttentionOutputs replay = ReplayFinite(problem, recipe, execution);
+  MatchEmptyRows(problem, outputs, recipe, replay);
 
   CaseResult result;
   result.row_ratios.resize(problem.Rows());
@@ -105,10 +119,10 @@ CaseResult ExactVerdict(const AttentionProblem& problem, const StoredOutputs& ou
         "count, give metadata 'processor_count' or record the splits.",
         recipe.processor_count));
   }
-  if (result.differing > 0 && !problem.score.IsPlain()) {
+  if (result.differing > 0 && (!problem.score.slopes.empty() || problem.score.bias)) {
     result.notes.emplace_back(
-        "A recipe has one order for the cap and the biases, and no model of tanh.approx, so a "
-        "right kernel may differ here. The tier 'tight' allows for both.");
+        "A recipe has one order for ALiBi and a bias, so a right kernel may differ here. The tier "
+        "'tight' allows for any.");
   }
   if (nan_rows > 0) {
     result.notes.push_back(

@@ -137,6 +137,7 @@ std::optional<Reply> DecodeReply(std::string_view line) {
                                 tensor.at(2), tensor.at(3)});
     }
     reply.restated_kv_format = json.value("restated_kv_format", "");
+    reply.num_kv_splits = json.value("num_kv_splits", int64_t{0});
     return reply;
   } catch (const Json::exception&) {
     return std::nullopt;

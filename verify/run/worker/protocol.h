@@ -83,6 +83,7 @@ struct Reply {
   std::string advice;                 // As in CallOutcome.
   std::vector<ArenaTensor> restated;  // The operands that the kernel read, if not the call's.
   std::string restated_kv_format;
+  int64_t num_kv_splits = 0;  // If the kernel chose one, and says so.
 };
 constexpr auto NamesOf(Reply::Status) {
   return Names("ok", "skipped", "failed", "no-memory", "ended");

@@ -78,7 +78,7 @@ class TileReplay {
         setting_{hooks.problem,
                  hooks.recipe,
                  operands_,
-                 {hooks.recipe, hooks.problem.score, operands_.score_scale},
+                 {hooks.recipe, hooks.problem.score, operands_.folded},
                  MultiplyWithHooks},
         memo_(memo),
         threads_(threads) {}

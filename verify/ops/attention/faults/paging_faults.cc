@@ -74,8 +74,9 @@ void DropRemainder(const CallContext& context, FaultHooks& hooks) {
 void DoubleBoundaries(const CallContext& /*context*/, FaultHooks& hooks) {
   hooks.splits = [before = hooks.Is("last") ? 1 : 0](int64_t, std::vector<Split>& splits) {
     for (size_t i = 1, count = splits.size(); i < count; ++i) {
-      const auto [begin, end, stride] = splits[i];
-      if (begin > 0 && begin < end) splits.push_back({begin - before, begin - before + 1, stride});
+      const Split own = splits[i];
+      const int64_t key = own.begin - before;
+      if (own.begin > 0 && own.begin < own.end) splits.push_back({key, key + 1, own.stride});
     }
   };
 }

@@ -102,12 +102,12 @@ void FiniteSentinel(const CallContext& context, FaultHooks& hooks) {
     hooks.recipe.initial_max = 0;
     return;
   }
-  const float folded = OperandPlan(context.problem, context.recipe).score_scale;
+  const OperandPlan plan(context.problem, context.recipe);
   const ScoreFunction& function = context.problem.score;
-  const double scale = function.IsPlain() ? std::fabs(function.scale * folded) : 1;
+  const double scale = function.IsPlain() ? std::fabs(function.scale * plan.score_scale) : 1;
   hooks.recipe.mask_score = static_cast<float>(hooks.Is("raw") ? -5e4 : -5e4 / scale);
-  hooks.recipe.initial_max =
-      ScoreUnits(context.recipe, context.problem.score, folded).Scaled(hooks.recipe.mask_score);
+  hooks.recipe.initial_max = ScoreUnits(context.recipe, context.problem.score, plan.folded)
+                                 .Scaled(hooks.recipe.mask_score);
 }
 
 // Each tile's share of O keeps the weight that it had when it was added. This adds what the
