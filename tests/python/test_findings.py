@@ -63,6 +63,11 @@ def not_rescaled(scores):
     return softmax(scores) * np.exp(running[:, -1:] - running[:, tile_ends])
 
 
+def underflowed(scores):
+    unscaled = np.exp(scores - scores.max(-1, keepdims=True))
+    return softmax(scores) * (unscaled >= 2**-6)
+
+
 # From one KV head's scores and values, and the other head's values.
 MISTAKES = {
     "Keys 192 and above have no weight": lambda s, v, _: without(s, slice(192, None)) @ v,
@@ -88,6 +93,7 @@ MISTAKES = {
     "The scores are rounded to 16 bits": lambda s, v, _: (
         softmax((s + 20).astype(BF16).astype(float)) @ v
     ),
+    "Weights below 2^-6 of the largest are lost": lambda s, v, _: underflowed(s) @ v,
     "LSEs are kept in 16 bits": lambda s, v, _: merged_by_bf16_lses(s) @ v,
 }
 

@@ -18,8 +18,9 @@ constexpr int kMostMeasuredLarge = 4;
 constexpr int64_t kLargeBytes = 8 << 20;
 constexpr int kAlwaysSearched = 2;
 constexpr int kMostFullSearches = 6;
-constexpr double kEffortOfLaterSearch = 0.1;
-constexpr double kEffortInHurry = 0.01;
+constexpr double kEffortOfFirstSearch = 0.5;
+constexpr double kEffortOfLaterSearch = 0.05;
+constexpr double kEffortInHurry = 0.005;
 
 // The first line of a message, as a symptom. Messages that differ only in their figures are one.
 Symptom SymptomOfMessage(std::string_view message, Insight insight) {
@@ -189,7 +190,7 @@ CatalogueMatches Diagnostician::Investigate(const FaultModel& model, Failure fai
     if (!matches.suspects.empty() || searches >= kMostFullSearches) return matches;
     failure.hurried = false;
   }
-  failure.effort = searches++ == 0 ? 1 : kEffortOfLaterSearch;
+  failure.effort = searches++ == 0 ? kEffortOfFirstSearch : kEffortOfLaterSearch;
   return model.Diagnose(failure, result, profile, execution);
 }
 

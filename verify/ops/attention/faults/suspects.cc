@@ -14,7 +14,7 @@ namespace {
 
 // Work is counted in keys replayed for one tile of rows, which take about a microsecond each in 16
 // bits, and several in fp8.
-constexpr int64_t kAllowance = 2'000'000;
+constexpr int64_t kAllowance = 4'000'000;
 constexpr int64_t kCostOfFp8 = 4;
 // A long row could try only a few faults with all of that.
 constexpr int64_t kAllowanceOfLongRows = 400'000;
@@ -30,6 +30,15 @@ constexpr double kForStructure = 0.2;
 // A fault that needs both an invented structure and an unknown condition fits almost anything.
 constexpr double kForStructureAndCondition = 10;
 constexpr double kForPlaceInList = 0.001;
+
+// A case that is explained on its own gets as many replays in fp8 as in 16 bits.
+int64_t AllowanceFor(const AttentionProblem& problem, double effort, int64_t keys) {
+  const bool is_long = keys > kLongRow;
+  const bool is_costly = problem.query_format.Bits() == 8 && (is_long || effort < 1);
+  const int64_t whole =
+      (is_long ? kAllowanceOfLongRows : kAllowance) / (is_costly ? kCostOfFp8 : 1);
+  return std::llround(effort * static_cast<double>(whole));
+}
 
 // The shortest tile first, since it rejects most faults, and then others from all over the case.
 std::vector<RowTile> Spread(const std::vector<RowTile>& tiles, size_t most, bool at_least_one) {
@@ -130,11 +139,7 @@ class Search {
         sample_.emplace_back(context, stored, contract, tile, row_ratios);
     }
     correct_.resize(sample_.size());
-    const int64_t allowance =
-        sample_.front().tile.length > kLongRow ? kAllowanceOfLongRows : kAllowance;
-    const int64_t cost = context.problem.query_format.Bits() == 8 ? kCostOfFp8 : 1;
-    memo_.keys_left =
-        std::llround(failure.effort * static_cast<double>(allowance) / static_cast<double>(cost));
+    memo_.keys_left = AllowanceFor(context.problem, failure.effort, sample_.front().tile.length);
   }
 
   // With the context's own recipe, or with another structure for the faults that it matters to.

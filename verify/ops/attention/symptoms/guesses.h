@@ -3,8 +3,8 @@
 #pragma once
 
 #include <optional>
-
 #include <set>
+
 #include "support/text.h"
 #include "verify/engine/symptom.h"
 #include "verify/ops/attention/symptoms/row.h"
@@ -79,6 +79,7 @@ void GuessKeyRanges(Guesses& guesses);
 void GuessRowFactors(Guesses& guesses);
 void GuessScores(Guesses& guesses);
 void GuessChannels(Guesses& guesses);
+void GuessUnderflow(Guesses& guesses);
 void GuessSources(Guesses& guesses);
 void GuessSplits(Guesses& guesses);
 

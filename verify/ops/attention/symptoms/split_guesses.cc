@@ -165,6 +165,8 @@ class SplitGuesses {
           "position/runs",
           "Some keys are read twice and others never, as when a page or a slot is indexed wrongly");
     }
+    // No merge or rescale makes a weight negative, so such a fit has only followed the noise.
+    if (std::ranges::min(runs.factors) < -usual) return;
     std::vector<std::string> parts;
     for (size_t i = 0; i < std::min<size_t>(runs.factors.size(), 4); ++i)
       parts.push_back(Text("{:.3g} from key {}", runs.factors[i], runs.edges[i]));
