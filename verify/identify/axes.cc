@@ -62,6 +62,19 @@ Axis LaneLayouts() {
   return axis;
 }
 
+// Each size of group comes once with a warp for every group, and once with the warps as they are.
+Axis SumGroups() {
+  Axis axis{"sum_group", {}};
+  for (const int group : {0, 8, 16, 32, 64}) {
+    axis.values.emplace_back([group](Recipe& to) { to.sum_group = group; });
+    axis.values.emplace_back([group](Recipe& to) {
+      to.sum_group = group;
+      to.sum_warps = 0;
+    });
+  }
+  return axis;
+}
+
 // How tl.sum adds a tile's weights. With mma.sync, Triton deals runs of 8 keys out to the warps.
 // With wgmma, or with more rows than columns of output, each warp has whole rows.
 Axis TritonLayouts() {
@@ -173,7 +186,7 @@ const std::vector<Axis>& Axes() {
       Over("sum_terms", &Recipe::sum_terms),
       Over("sum_update", &Recipe::sum_update),
       Over("sum_each_tile", &Recipe::sum_each_tile),
-      Over("sum_group", &Recipe::sum_group, {0, 8, 16, 32, 64}),
+      SumGroups(),
       TritonLayouts(),
       LaneLayouts(),
       Over("lane_order", &Recipe::lane_order),
