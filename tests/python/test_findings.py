@@ -63,11 +63,6 @@ def not_rescaled(scores):
     return softmax(scores) * np.exp(running[:, -1:] - running[:, tile_ends])
 
 
-def underflowed(scores):
-    unscaled = np.exp(scores - scores.max(-1, keepdims=True))
-    return softmax(scores) * (unscaled >= 2**-6)
-
-
 # From one KV head's scores and values, and the other head's values.
 MISTAKES = {
     "Keys 192 and above have no weight": lambda s, v, _: without(s, slice(192, None)) @ v,
@@ -93,19 +88,23 @@ MISTAKES = {
     "The scores are rounded to 16 bits": lambda s, v, _: (
         softmax((s + 20).astype(BF16).astype(float)) @ v
     ),
-    "Weights below 2^-6 of the largest are lost": lambda s, v, _: underflowed(s) @ v,
     "LSEs are kept in 16 bits": lambda s, v, _: merged_by_bf16_lses(s) @ v,
 }
 
 
-def record(path, attend, offset=0.0, lengths=(304, 208), source="numpy"):
-    """One query of 8 heads on 2 KV heads for each request. `offset` raises every score."""
+def record(path, attend, offset=0.0, lengths=(304, 208), source="numpy", dtype=BF16, lead=0):
+    """One query of 8 heads on 2 KV heads for each request.
+
+    `offset` raises every score, and `lead` that of the first key, whose value is then 0.
+    """
     random = np.random.default_rng(lengths)
     q = random.normal(size=(len(lengths), 8, 128))
     k, v = random.normal(size=(2, len(lengths), 320, 2, 128))
     scale = 0.125
     q[..., 0], k[..., 0] = offset, 1 / scale
-    q, k, v = (x.astype(BF16) for x in (q, k, v))
+    if lead:
+        q[..., 1], k[..., 1], k[:, 0, :, 1], v[:, 0] = lead, 0, 1 / scale, 0
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
     out = np.empty(q.shape)
     for request, length in enumerate(lengths):
         keys, values = (x[request, :length].astype(float) for x in (k, v))
@@ -134,6 +133,16 @@ def test_a_mistake_is_measured_in_the_output_alone(tmp_path, words):
     path = record(tmp_path / "case", MISTAKES[words], offset=20 * ("16 bits" in words))
     (finding,) = verify(path).report["findings"]
     assert words in finding["summary"]
+
+
+@pytest.mark.parametrize(("dtype", "lead"), [(BF16, 0), (ml_dtypes.float8_e4m3fn, 8)])
+def test_flushed_weights_are_measured(tmp_path, dtype, lead):
+    def flushed(scores, values, _):
+        unscaled = np.exp(scores - scores.max(-1, keepdims=True))
+        return (softmax(scores) * (unscaled >= 2**-6)) @ values
+
+    findings = verify(record(tmp_path / "case", flushed, dtype=dtype, lead=lead)).report["findings"]
+    assert "below 2^-6 of the largest" in findings[0]["summary"]
 
 
 def test_an_error_with_no_pattern_is_given_no_cause(tmp_path):

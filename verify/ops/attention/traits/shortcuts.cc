@@ -133,8 +133,10 @@ class ShortcutList {
     // The fit is good to an octave.
     if (top < 1) declared.max_headroom = std::ceil(-std::log2(top)) + 1;
     const std::string what =
-        top < 1 ? Text("takes its weights against a maximum about 2^{:.0f} above the top score",
-                       -std::log2(top))
+        top < 1 ? Text(
+                      "loses small weights, as when it flushes them or takes them against a "
+                      "maximum about 2^{:.0f} above the top score",
+                      -std::log2(top))
                 : Text("scales its weights by only {} before it rounds them", top);
     KernelTrait& trait =
         Add("underflow", what, MeasuredCost(false) + Vanishing(format, top), declared);
