@@ -32,6 +32,8 @@ TritonReduction::TritonReduction(const Recipe& recipe, int64_t parts, int64_t co
   of_rows_.warps = std::min(warps / column_warps, parts_ / of_rows_.lanes);
   of_numbers_.lanes = std::min(kWarpLanes, parts_);
   of_numbers_.warps = std::min(warps, parts_ / of_numbers_.lanes);
+  // A sum over a whole block adds what each thread has loaded, whatever the layout is called.
+  of_numbers_.run = std::clamp<int64_t>(parts_ / (kWarpLanes * warps), 1, kWidestLoad);
 }
 
 TritonReduction::Row TritonReduction::Add(std::span<const WeightedRow> rows, Layout layout,
@@ -62,11 +64,12 @@ TritonReduction::Row TritonReduction::Add(std::span<const WeightedRow> rows, Lay
     const int64_t half = layout.lanes / 2;
     if (threads < parts_) {
       for (int64_t own = first; own < first + layout.lanes; ++own) {
-        Row sum = fusion_ == MergeFusion::kNew ? plus_product(product(own), own + threads)
-                                               : plus_product(product(own + threads), own);
-        for (int64_t part = own + 2 * threads; part < parts_; part += threads) {
-          sum = plus_product(std::move(sum), part);
-        }
+        const auto nth = [&](int64_t n) {
+          return (n / layout.run * threads + own) * layout.run + n % layout.run;
+        };
+        Row sum = fusion_ == MergeFusion::kNew ? plus_product(product(nth(0)), nth(1))
+                                               : plus_product(product(nth(1)), nth(0));
+        for (int64_t n = 2; n < parts_ / threads; ++n) sum = plus_product(std::move(sum), nth(n));
         of_lanes.push_back(std::move(sum));
       }
     } else if (half == 0) {

@@ -30,10 +30,11 @@ class TritonReduction {
   int TotalFor(int64_t column) const;
 
  private:
-  // Part i belongs to lane i mod `lanes` of warp (i / `lanes`) mod `warps`.
+  // Runs of neighbouring parts are dealt out to the lanes of a warp, and then to the warps.
   struct Layout {
     int64_t lanes = 1;
     int64_t warps = 1;
+    int64_t run = 1;
   };
   using Row = std::vector<float>;
 

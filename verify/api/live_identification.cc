@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "verify/api/suite_run.h"
 #include "verify/identify/probe_kernel.h"
 #include "verify/identify/shape_learner.h"
-
-#include "verify/api/suite_run.h"
 #include "verify/run/variants.h"
 
 namespace lastbit {
@@ -73,8 +72,10 @@ class LiveIdentifier {
                      std::vector<std::string>& notes) {
     const Observations probes = prober_.Run(0);
     settings_.units = UnitsOf(prober_.Device());
-    Identification found = IdentifyFromProbes(
-        [&](int round) { return round == 0 ? probes : prober_.Run(round); }, settings_);
+    const auto probe = [&](int round) {
+      return SplitLike(probes.front()->problem, round == 0 ? probes : prober_.Run(round));
+    };
+    Identification found = IdentifyFromProbes(probe, settings_);
     notes = prober_.Notes();
     provenance = {name,
                   prober_.Device(),

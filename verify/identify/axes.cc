@@ -85,11 +85,16 @@ Axis TritonLayouts() {
   return axis;
 }
 
-// Many fields at once, so it is no field's axis.
+// These two set many fields at once, so neither is a field's axis.
 const Axis& TritonSteps() {
   static const Axis kAxis{"",
                           {[](Recipe& to) { ComputeAsTriton(LseBase::kE, to); },
                            [](Recipe& to) { ComputeAsTriton(LseBase::kTwo, to); }}};
+  return kAxis;
+}
+
+const Axis& TritonFp8() {
+  static const Axis kAxis{"", {WidenFp8AsTriton}};
   return kAxis;
 }
 
@@ -136,7 +141,9 @@ Axis Plans() {
 Move MoveOf(std::initializer_list<std::string_view> names) {
   Move move;
   for (const std::string_view name : names) {
-    move.push_back(name == "triton" ? &TritonSteps() : &AxisNamed(name));
+    move.push_back(name == "triton"       ? &TritonSteps()
+                   : name == "triton-fp8" ? &TritonFp8()
+                                          : &AxisNamed(name));
   }
   return move;
 }
@@ -225,8 +232,9 @@ const std::vector<Stage>& Stages() {
   using enum Focus;
   static const std::vector<Stage> kStages = {
       {kScores,
-       Moves(
-           {{"matrix_unit", "score_order", "score_parts", "interleave_scores"}, {"operand_type"}}),
+       Moves({{"matrix_unit", "score_order", "score_parts", "interleave_scores"},
+              {"operand_type"},
+              {"triton-fp8", "score_order"}}),
        {}},
       {kStructure,
        Moves({{"cache_scale"},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <utility>
+
 #include "verify/profile/clauses.h"
 
 namespace lastbit {
@@ -11,7 +12,7 @@ namespace {
 // In the order in which they are likely to matter.
 constexpr std::array kFamilyKeys = {
     ShapeKey::kQueryBits, ShapeKey::kCacheBits, ShapeKey::kTokenScales, ShapeKey::kGroup,
-    ShapeKey::kPageSize,  ShapeKey::kWidth,     ShapeKey::kQueries};
+    ShapeKey::kPageSize,  ShapeKey::kWidth,     ShapeKey::kQueries,     ShapeKey::kSplits};
 
 // Blocks are padded to a power of two, and have at least 16 rows.
 ShapeRange PaddedAlike(int64_t size) {
@@ -28,6 +29,8 @@ ShapeCondition FamilyShapes(const CallShape& shape) {
     family.ranges[key] = PaddedAlike(shape[key]);
   }
   if (shape[ShapeKey::kQueries] > 1) family.ranges[ShapeKey::kQueries] = {2, INT64_MAX};
+  family.ranges[ShapeKey::kSplits] =
+      shape[ShapeKey::kSplits] > 1 ? ShapeRange{2, INT64_MAX} : ShapeRange{0, 1};
   return family;
 }
 
@@ -49,6 +52,14 @@ std::vector<std::string> KeysThatDiffer(const Recipe& one, const Recipe& other) 
 }
 
 }  // namespace
+
+Observations SplitLike(const AttentionProblem& call, Observations probes) {
+  const auto differs = [&](const auto& probe) {
+    return (probe->problem.num_kv_splits > 1) != (call.num_kv_splits > 1);
+  };
+  if (!std::ranges::all_of(probes, differs)) std::erase_if(probes, differs);
+  return probes;
+}
 
 ShapeLearner::ShapeLearner(const Observations& probes, Prober prober,
                            const IdentifySettings& settings)
@@ -103,7 +114,10 @@ bool ShapeLearner::Explain(Family& family) {
     return false;
   }
   // The suite's inputs hide the last bits, so many a wrong recipe would fit them alone.
-  if (family.probes.empty()) family.probes = prober_(family.samples.front().observation->problem);
+  if (family.probes.empty()) {
+    const AttentionProblem& like = family.samples.front().observation->problem;
+    family.probes = SplitLike(like, prober_(like));
+  }
   IdentifySettings settings = settings_;
   settings.known.clear();
   settings.starts.insert(settings.starts.begin(), recipes_.rbegin(), recipes_.rend());

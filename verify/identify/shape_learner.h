@@ -11,6 +11,10 @@
 
 namespace lastbit {
 
+// A kernel that reports splitting some calls and not others may have a recipe for each. Keeps the
+// probes that it treated as it did `call`, if there are any.
+Observations SplitLike(const AttentionProblem& call, Observations probes);
+
 class ShapeLearner {
  public:
   using Prober = std::function<Observations(const AttentionProblem& like)>;

@@ -32,6 +32,14 @@ void SumAsTriton(int warps, Recipe& recipe) {
   recipe.lane_order = recipe.group_order = Reduction::kFalling;
 }
 
+void WidenFp8AsTriton(Recipe& recipe) {
+  recipe.matrix_unit = MatrixUnit::kHopperMma;
+  recipe.operand_type = ValueType::kFp16;
+  recipe.weight_type = ValueType::kE4m3;
+  recipe.cache_scale = CacheScale::kFolded;
+  recipe.interleave_scores = recipe.interleave_values = true;
+}
+
 std::vector<Recipe> TritonRecipes() {
   std::vector<Recipe> recipes;
   for (const LseBase base : AllOf<LseBase>()) {

@@ -13,6 +13,9 @@ void ComputeAsTriton(LseBase base, Recipe& recipe);
 // Sets the row sum to that of tl.sum, where `warps` warps share each row of a tile.
 void SumAsTriton(int warps, Recipe& recipe);
 
+// Sets the products to those of tl.dot on e4m3, which for mma.sync it widens to fp16 itself.
+void WidenFp8AsTriton(Recipe& recipe);
+
 // For the search to start from: tl.exp or tl.exp2, with each usual tile and kind of merge.
 std::vector<Recipe> TritonRecipes();
 

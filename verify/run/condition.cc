@@ -250,7 +250,7 @@ std::string ThresholdText(const Property& property, const Criterion& criterion) 
     return Text("about {:.3g} or {}", criterion.value, is_lower ? "more" : "less");
   if (criterion.passes.empty())
     return Text("{} or {}", criterion.value, is_lower ? "more" : "less");
-  const std::string side = Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
+  std::string side = Text("{} {}", is_lower ? "above" : "below", criterion.passes.front());
   if (std::fabs(criterion.passes.front() - criterion.value) > 1)
     return Text("{} (the {} that failed is {})", side, is_lower ? "smallest" : "largest",
                 criterion.value);
