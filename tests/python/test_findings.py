@@ -141,8 +141,39 @@ def test_flushed_weights_are_measured(tmp_path, dtype, lead):
         unscaled = np.exp(scores - scores.max(-1, keepdims=True))
         return (softmax(scores) * (unscaled >= 2**-6)) @ values
 
-    findings = verify(record(tmp_path / "case", flushed, dtype=dtype, lead=lead)).report["findings"]
-    assert "below 2^-6 of the largest" in findings[0]["summary"]
+    done = verify(record(tmp_path / "case", flushed, dtype=dtype, lead=lead))
+    (finding,) = done.report["findings"]
+    assert "Weights below 2^-6 of the largest are lost" in finding["summary"]
+
+
+@pytest.mark.parametrize(
+    ("words", "slots_of"),
+    [
+        (
+            "read only once for 16 keys",
+            lambda table, request, key: table[request, key // 16 * 4] * 4 + key % 16,
+        ),
+        (
+            "wrong stride between requests (25 for request 1, where a row has 40 entries)",
+            lambda table, request, key: table.flat[25 * request + key // 4] * 4 + key % 4,
+        ),
+    ],
+)
+def test_a_misread_block_table_is_measured(tmp_path, words, slots_of):
+    random = np.random.default_rng(0)
+    q = random.normal(size=(2, 8, 128)).astype(BF16)
+    k, v = random.normal(size=(2, 84 * 4, 128)).astype(BF16)
+    table, lengths = random.permutation(80).reshape(2, 40), np.array([150, 100])
+    out = []
+    for request, length in enumerate(lengths):
+        slots = slots_of(table, request, np.arange(length))
+        scores = q[request].astype(float) @ k[slots].astype(float).T / 8
+        out.append(softmax(scores) @ v[slots].astype(float))
+    tensors = {"q": q, "block_table": table, "seq_lens": lengths, "out": np.array(out, BF16)}
+    tensors |= {"k_cache": k.reshape(-1, 4, 1, 128), "v_cache": v.reshape(-1, 4, 1, 128)}
+    metadata = {"op": "paged_attention", "sm_scale": "0.125"}
+    (finding,) = verify(save(tmp_path / "case.safetensors", tensors, metadata)).report["findings"]
+    assert words in finding["summary"]
 
 
 def test_an_error_with_no_pattern_is_given_no_cause(tmp_path):

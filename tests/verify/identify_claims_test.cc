@@ -49,20 +49,26 @@ TEST(IdentifyClaims, WritesNoPlanThatTheDataDoNotShow) {
   EXPECT_EQ(split.found.recipe.split_plan, SplitPlan::kNone) << split.report;
 }
 
-// The emulator as a decode kernel with only these abilities.
+// The emulator as a decode kernel with only these abilities. It reports splitting batches of fewer
+// than `split_below` requests.
 class Stranger final : public Kernel {
  public:
-  Stranger(const Profile& served, Abilities abilities)
-      : emulator_(MakeEmulatedKernel(served, std::nullopt, 1)), variants_{std::move(abilities)} {}
+  Stranger(const Profile& served, Abilities abilities, int split_below = 0)
+      : emulator_(MakeEmulatedKernel(served, std::nullopt, 1)), variants_{std::move(abilities)}, split_below_(split_below) {}
 
   const std::vector<Abilities>& Variants() const override { return variants_; }
   std::vector<CallOutcome> Run(std::span<const Case> calls, CallMode mode) override {
-    return emulator_->Run(calls, mode);
+    std::vector<Case> own(calls.begin(), calls.end());
+    for (Case& call : own) {
+      if (call.Require("q").shape[0] < split_below_) call.metadata["num_kv_splits"] = "4";
+    }
+    return emulator_->Run(own, mode);
   }
 
  private:
   std::unique_ptr<Kernel> emulator_;
   std::vector<Abilities> variants_;
+  int split_below_;
 };
 
 Abilities SmallPagedKernel() {
@@ -78,11 +84,11 @@ Abilities SmallPagedKernel() {
 }
 
 // Of a kernel that follows the first of the Triton recipes, with these overrides.
-Identified FromKernel(std::string_view overrides) {
+Identified FromKernel(std::string_view overrides, int split_below = 0) {
   Profile served = ParseProfile(Text("version = 1\n[recipe]\noverride = [{}]", overrides), "a");
   served.recipe = TritonRecipes().front();
   const auto open = [&](const KernelOptions&, int) {
-    return std::make_unique<Stranger>(served, SmallPagedKernel());
+    return std::make_unique<Stranger>(served, SmallPagedKernel(), split_below);
   };
   Provenance provenance;
   std::vector<std::string> notes;
@@ -99,6 +105,14 @@ TEST(IdentifyClaims, LearnsTheShapesThatTheProbesLacked) {
   EXPECT_EQ(written.evidence.level, EvidenceLevel::kConfirmed) << kernel.report;
   EXPECT_EQ(written.overrides.size(), 1U) << kernel.profile;
   EXPECT_GT(kernel.found.suite.value().passed, 100);
+}
+
+TEST(IdentifyClaims, LearnsAnotherRecipeForTheCallsThatAKernelSplits) {
+  const Identified kernel = FromKernel(
+      "{when = {min_splits = 2}, tile = 32, split_plan = 'even', split_granule = 32}", 32);
+  const Profile written = ParseProfile(kernel.profile, "found.toml");
+  EXPECT_EQ(written.evidence.level, EvidenceLevel::kConfirmed) << kernel.report;
+  EXPECT_EQ(written.overrides.size(), 1U) << kernel.profile;
 }
 
 TEST(IdentifyClaims, SaysForWhichShapesARecipeHoldsThatFailsTheSuite) {

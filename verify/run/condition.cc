@@ -126,7 +126,6 @@ class Learner {
     // Or new calls can vary it.
     const bool is_varied =
         distinct.size() > 1 || properties_[property].scope == Property::Scope::kCall;
-    if (is_varied) candidates.push_back({property, Relation::kNoPowerOfTwo});
     for (int64_t modulus = 2; modulus <= kLargestModulus && modulus < 2 * most; modulus *= 2) {
       const double rest = std::fmod(most, modulus);
       // Any one number has some remainder, so only a notable one counts.
@@ -136,6 +135,7 @@ class Learner {
         candidates.push_back({property, Relation::kRemainder, rest, modulus});
       if (is_varied) candidates.push_back({property, Relation::kNoMultiple, 0, modulus});
     }
+    if (is_varied) candidates.push_back({property, Relation::kNoPowerOfTwo});
     return candidates;
   }
 
@@ -165,12 +165,23 @@ class Learner {
                                  std::fabs(criterion.value) < 20;
     if (scope != Property::Scope::kCall && kept == 0 && failing_.size() == all_.size())
       return !is_usual_number;
-    return std::pow((kept + 1) / (whole + 1), failing_cases_) < kChance;
+    // That of dealing the failures out among all these calls, and finding every one within it.
+    std::vector<RowSet> of_cases = passing;
+    for (size_t i = 0; i < all_.size(); ++i) {
+      if (all_[i]->is_probe) of_cases[i].reset();
+    }
+    const double inside = Weight(of_cases, &criterion);
+    const double everywhere = Weight(of_cases);
+    double chance = 1;
+    for (int i = 1; i <= failing_cases_; ++i) chance *= (inside + i) / (everywhere + i);
+    return chance < kChance;
   }
 
   bool IsAllowed(const Criterion& criterion, const std::vector<RowSet>& passing) const {
     if (const auto trust = trusts_.find(criterion.Identity()); trust != trusts_.end()) {
       if (trust->second != Trust::kUntestable) return trust->second == Trust::kConfirmed;
+      // The suite's sizes are far from random, so they share remainders by design.
+      if (criterion.relation == Relation::kRemainder) return false;
     } else if (proposing_ == Proposing::kHopeful) {
       return true;
     }
@@ -195,13 +206,18 @@ class Learner {
     std::optional<Criterion> best;
     double most = kLeastExcluded;
     for (size_t property = 0; property < properties_.Size(); ++property) {
+      double of_moduli = 0;  // The most that one excludes.
       for (const Criterion& criterion : Candidates(property, condition)) {
         if (proposing_ == Proposing::kOptions && !IsOption(criterion)) continue;
         if (!Covers(criterion, condition) || OnlyLimitsSight(criterion, condition)) continue;
         const double share = 1 - Weight(passing, &criterion) / whole;
-        // An option says which code to read, so it comes before any narrower criterion.
+        // An option says which code to read, so it comes before any narrower criterion. So does a
+        // size that is no power of two, which unlike a threshold was not fitted to the failures.
+        if (criterion.relation == Relation::kNoMultiple) of_moduli = std::max(of_moduli, share);
+        const bool leads = IsOption(criterion) ||
+                           (criterion.relation == Relation::kNoPowerOfTwo && share >= of_moduli);
         const double excluded =
-            (share + (IsOption(criterion) && share > 0.6 ? 1 : 0)) *
+            (share + (leads && share > 0.6 ? 1 : 0)) *
             (criterion.relation > Relation::kAtMost ? kForModulus : 1) *
             (properties_[property].scope == Property::Scope::kRow ? kForRow : 1) *
             (1 - kForPlaceInList * static_cast<double>(property));

@@ -1,6 +1,7 @@
 #include "verify/run/confirmation.h"
 
 #include <bit>
+#include <utility>
 
 #include "verify/engine/failure_model.h"
 #include "verify/ops/registry.h"
@@ -167,7 +168,20 @@ class Confirmation {
       (outcome == Outcome::kFails ? fails : passes) = middle;
       has_passed = has_passed || outcome == Outcome::kPasses;
     }
+    if (has_passed && is_count && FailsUnsimplified(criterion, passes)) return std::nullopt;
     return has_passed ? Trust::kConfirmed : Trust::kUntestable;
+  }
+
+  // A simplified call may pass only because it is small, as when its keys fit into one page. If so,
+  // the later calls are not simplified.
+  bool FailsUnsimplified(const Criterion& criterion, double value) {
+    Adjustments kept = std::exchange(kept_, {});
+    if (!kept.empty() && ProbeAt(criterion, value) == Outcome::kFails) {
+      base_ = group_.calls.back();
+      return true;
+    }
+    kept_ = std::move(kept);
+    return false;
   }
 
   Kernel& kernel_;

@@ -33,12 +33,18 @@ LoggedCalls TakeIf(LoggedCalls& calls, const Test& test) {
 }
 
 // The fault whose replay fits most of the calls for which the catalogue was searched.
-std::string FaultOf(const FailureGroup& group) {
+// Only a few are, so those with a cause that the rest of the group lacks speak for no fault.
+std::string FaultOf(const FailureGroup& group, const std::optional<SymptomVote>& vote) {
+  const bool lacks_cause = vote && vote->symptom.insight == Insight::kKind;
   size_t searched = 0;
   std::map<std::string, std::pair<size_t, size_t>> fits;  // In all, and in first place.
   for (const LoggedCall* call : group.calls) {
     const std::vector<std::string>& faults = call->diagnosis.fitting_faults;
     searched += call->diagnosis.searched ? 1 : 0;
+    if (lacks_cause &&
+        std::ranges::count(call->diagnosis.symptoms, Insight::kCause, &Symptom::insight) > 0) {
+      continue;
+    }
     for (const std::string& fault : faults) {
       ++fits[fault].first;
       fits[fault].second += fault == faults.front() ? 1 : 0;
@@ -216,7 +222,7 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
   const auto is_of_number = [&](const Criterion& criterion) {
     return properties_[criterion.property].kind == Property::Kind::kNumber;
   };
-  if (std::ranges::none_of(condition, is_of_number)) finding.fault = FaultOf(group);
+  if (std::ranges::none_of(condition, is_of_number)) finding.fault = FaultOf(group, vote);
   if (smallest != nullptr) {
     finding.smallest = smallest->saved->sizes;
     finding.path = smallest->saved->path;

@@ -35,6 +35,13 @@ def test_each_fault_fails_the_trial_that_is_made_for_it_and_no_other(tmp_path):
     assert run("verify", shrunk).returncode == 1 and "1 head" in run("inspect", shrunk).stdout
 
 
+def test_only_the_full_suite_has_a_sink_of_plus_infinity(tmp_path):
+    done = verify_paged(tmp_path, "finite_sinks", ["sinks"])
+    assert not failures(done) and "sinks-extreme+0" in done.cases
+    done = verify_paged(tmp_path, "finite_sinks", ["sinks"], "--suite", "full")
+    assert failures(done) == {"sinks-infinite"}
+
+
 def test_a_profile_offers_scales_for_heads_and_tokens(tmp_path):
     profile = tmp_path / "scales.toml"
     profile.write_text('version = 1\n[supports]\nscales = ["head", "query-head", "token"]\n')

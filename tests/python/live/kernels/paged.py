@@ -66,6 +66,14 @@ right = _kernel(faulty=False)
 four_faults = _kernel(faulty=True)
 
 
+def finite_sinks(q, k_cache, v_cache, block_table, seq_lens, qo_indptr, sm_scale, causal, sinks):
+    """As in every library's kernel, a sink of +inf gives NaN."""
+    out, lse = right(q, k_cache, v_cache, block_table, seq_lens, qo_indptr, sm_scale, causal, sinks)
+    if sinks is not None:
+        out[:, sinks == math.inf] = math.nan
+    return out, lse
+
+
 def fp8(
     q,
     k_cache,

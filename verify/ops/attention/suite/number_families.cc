@@ -171,6 +171,11 @@ void AddSinks(Planner& planner) {
       planner.Add(draft);
     }
   }
+  if (!planner.Separate() || !planner.Full()) return;
+  Draft draft = planner.Begin("sinks-infinite");
+  draft.scenario.sinks = Sinks::kInfinite;
+  draft.scenario.lengths = {1, 23, 0, 700};
+  planner.Add(draft);
 }
 
 void AddScales(Planner& planner) {

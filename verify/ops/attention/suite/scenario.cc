@@ -67,9 +67,10 @@ void AddSinks(const Scenario& scenario, Case& target) {
   for (int head = 0; head < scenario.heads; ++head) {
     const double near =
         RoughLse(problem, *requests[head % requests.size()], head) + random.Uniform(-1.5, 2);
-    const std::array<double, 6> extremes = {near,      INFINITY,   near - 30,
+    const double highest = scenario.separate && scenario.sinks != Sinks::kInfinite ? 1e6 : INFINITY;
+    const std::array<double, 6> extremes = {near,      highest,    near - 30,
                                             -INFINITY, near + 120, near + 6};
-    sinks.push_back(static_cast<float>(scenario.sinks == Sinks::kExtreme
+    sinks.push_back(static_cast<float>(scenario.sinks >= Sinks::kExtreme
                                            ? extremes[(first_kind + head) % extremes.size()]
                                            : near));
   }

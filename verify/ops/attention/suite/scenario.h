@@ -42,7 +42,10 @@ enum class Values {
 enum class Sinks {
   kNone,
   kNearLse,
-  kExtreme,  // Infinite, far below and far above, among ones near the LSE.
+  // Infinite, far below and far above, among ones near the LSE. No library takes +inf with separate
+  // caches, so there it is only very far above.
+  kExtreme,
+  kInfinite,  // The same, with +inf in every op.
 };
 
 // What lies in the slots that no row refers to.

@@ -80,6 +80,7 @@ std::vector<Symptom> ExplainNumbers(RowReader& reader, std::vector<Row> rows) {
   GuessChannels(guesses);
   if (!guesses.Has(Insight::kCause)) GuessUnderflow(guesses);
   if (!guesses.Has(Insight::kCause)) GuessSources(guesses);
+  if (!guesses.Has(Insight::kCause)) GuessTables(guesses);
   if (!guesses.Has(Insight::kCause)) GuessSplits(guesses);
   return guesses.Has(Insight::kKind) ? guesses.Take() : DescribeWrongRows(reader, guesses.Rows());
 }

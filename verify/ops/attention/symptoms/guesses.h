@@ -81,6 +81,7 @@ void GuessScores(Guesses& guesses);
 void GuessChannels(Guesses& guesses);
 void GuessUnderflow(Guesses& guesses);
 void GuessSources(Guesses& guesses);
+void GuessTables(Guesses& guesses);
 void GuessSplits(Guesses& guesses);
 
 }  // namespace lastbit::symptoms

@@ -37,13 +37,12 @@ void Fold(std::span<const float> channels, std::span<float> columns) {
   }
 }
 
-KeyList::KeyList(const AttentionProblem& problem, Dequantization form, int64_t request, int kv_head,
-                 int columns)
+KeyList::KeyList(const AttentionProblem& problem, Dequantization form, const Request& request,
+                 int kv_head, int columns)
     : problem_(problem), form_(form), columns_(columns) {
-  const Request& own = problem.requests[request];
   const bool has_tail = !problem.sparse && problem.form != CacheForm::kExpanded;
-  for (int64_t at = 0; at < own.length || (has_tail && at % own.page_size != 0); ++at) {
-    const int64_t slot = own.Slot(at);
+  for (int64_t at = 0; at < request.length || (has_tail && at % request.page_size != 0); ++at) {
+    const int64_t slot = request.Slot(at);
     rows_.push_back(slot == kNoKey ? kNoKey : slot * problem.kv_heads + kv_head);
   }
   const size_t width = problem.qk_width;

@@ -17,7 +17,7 @@ void Fold(std::span<const float> channels, std::span<float> columns);
 class KeyList {
  public:
   // Values are folded to `columns`, which makes a long row quick to study and keeps its errors.
-  KeyList(const AttentionProblem& problem, Dequantization form, int64_t request, int kv_head,
+  KeyList(const AttentionProblem& problem, Dequantization form, const Request& request, int kv_head,
           int columns);
 
   int64_t Size() const { return std::ssize(rows_); }

@@ -316,7 +316,9 @@ void GuessKeyRanges(Guesses& guesses) {
   EdgeGuesses end(guesses, Edge::kEnd);
   GuessLostEnd(end, page_size);
   GuessFurtherEnd(end, problem, page_size);
-  end.TryAnywhere("lost", false, "The last keys of a row have no weight");
+  end.TryAnywhere(
+      "lost", false,
+      "The last keys of a row have no weight, as when its splits together fall short of its end");
   end.TryAnywhere("further", true, "Keys past a row's last one have weight");
 
   if (!guesses.Has(Insight::kCause)) GuessLostValues(guesses);

@@ -81,6 +81,18 @@ Numbers Row::Mix(const Numbers& key_weights) const {
   return sum;
 }
 
+Numbers Row::Attended(std::span<const float> with_query, const KeyList& keys,
+                      const KeyList& values) const {
+  const Numbers dots = keys.Dots(with_query);
+  const auto score_of = [&](int64_t key) {
+    if (!Sees(key) || key >= keys.Size()) return -double{INFINITY};
+    return Score(key, dots[key] * problem->score.scale);
+  };
+  Row reading;
+  reading.list = &values;
+  return reading.Mix(Softmax(band, score_of, sink));
+}
+
 Numbers Row::Rescored(const OfPosition& score_of) const {
   const auto if_seen = [&](int64_t key) { return Sees(key) ? score_of(key) : -INFINITY; };
   return Mix(Softmax(band, if_seen, sink));
@@ -111,7 +123,11 @@ RowReader::RowReader(const Case& call, const Contract& contract, std::string_vie
       outputs_(ResolveOutputs(call, problem_)),
       form_(dequantization.empty() ? DequantizationsToTry(contract, problem_).front()
                                    : Parse<Dequantization>("dequantization", dequantization)),
-      weight_format_(PromisedWeightFormat(contract, problem_)) {}
+      weight_format_(PromisedWeightFormat(contract, problem_)) {
+  if (const Tensor* table = call.Find("block_table")) {
+    block_table_ = ReadIntegers(*table, "block_table");
+  }
+}
 
 int64_t RowReader::RequestOf(int64_t token) const {
   const auto after = std::ranges::upper_bound(problem_.requests, token, {}, &Request::first_token);
@@ -119,7 +135,9 @@ int64_t RowReader::RequestOf(int64_t token) const {
 }
 
 const KeyList& RowReader::ListOf(int64_t request, int kv_head, int columns) {
-  return lists_.try_emplace({request, kv_head, columns}, problem_, form_, request, kv_head, columns)
+  return lists_
+      .try_emplace({request, kv_head, columns}, problem_, form_, problem_.requests[request],
+                   kv_head, columns)
       .first->second;
 }
 

@@ -30,6 +30,9 @@ struct Row {
   Numbers Mix(const Numbers& key_weights) const;
   // The output if the keys that the row sees had these scores.
   Numbers Rescored(const OfPosition& score_of) const;
+  // The output with scores from `with_query` and the keys of one list, and the values of another.
+  Numbers Attended(std::span<const float> with_query, const KeyList& keys,
+                   const KeyList& values) const;
 
   // The RMS distance of the kernel's output from `factor` times a prediction, in units of rounding.
   // A right kernel's is near 0.5. It is infinite for an empty prediction.
@@ -87,6 +90,11 @@ class RowReader {
   Row Reference(int64_t index, int columns);
   std::vector<float> Query(int64_t index) const;
   const KeyList& ListOf(int64_t request, int kv_head, int columns);
+  KeyList NewList(const Request& request, int kv_head, int columns) const {
+    return {problem_, form_, request, kv_head, columns};
+  }
+  // Row by row, with its padding. Empty if the call has none.
+  const std::vector<int64_t>& BlockTable() const { return block_table_; }
 
  private:
   void AddPrecision(Row& row) const;
@@ -95,6 +103,7 @@ class RowReader {
   StoredOutputs outputs_;
   Dequantization form_;
   Format weight_format_;
+  std::vector<int64_t> block_table_;
   std::map<std::array<int64_t, 3>, KeyList> lists_;
 };
 

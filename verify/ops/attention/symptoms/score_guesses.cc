@@ -316,6 +316,26 @@ void GuessRoundedScores(Guesses& guesses) {
   }
 }
 
+// A last tile that is partly filled has loads of its own, with masks.
+void GuessRopeOfLastTile(Guesses& guesses) {
+  const AttentionProblem& problem = guesses.Problem();
+  if (problem.latent_width == problem.qk_width) return;
+  std::map<int64_t, Numbers> latent_dots;
+  for (const int64_t tile : kUsualTiles) {
+    guesses.Try(
+        Text("width/rope of last tile {}", tile),
+        Text("The rope part of q.k is left out for the keys past the last whole tile of {}", tile),
+        [&](const Row& row) {
+          Numbers& dots = latent_dots[row.index];
+          if (dots.empty()) dots = row.list->Dots(std::span(row.q).first(problem.latent_width));
+          return row.Rescored([&](int64_t key) {
+            return key < row.length / tile * tile ? row.scores[key]
+                                                  : row.Score(key, dots[key] * problem.score.scale);
+          });
+        });
+  }
+}
+
 // q.k over only its leading elements.
 void GuessShortDots(Guesses& guesses) {
   const AttentionProblem& problem = guesses.Problem();
@@ -330,6 +350,7 @@ void GuessShortDots(Guesses& guesses) {
   if (problem.form == CacheForm::kLatent)
     try_width("rope", "The rope part of q.k is left out of the scores", problem.latent_width);
   if (!guesses.Rows().front().list->HoldsKeys()) return;
+  if (problem.form == CacheForm::kLatent) GuessRopeOfLastTile(guesses);
   for (const int unit : {32, 64, 128}) {
     try_width(Text("multiple {}", unit),
               Text("q.k leaves out the elements past the last whole multiple of {}", unit),

@@ -9,19 +9,6 @@ namespace {
 
 constexpr int64_t kMostTriedHeads = 64;
 
-// The row with its scores from `query` and the keys of one list, and its values from another.
-Numbers Attended(const Row& row, std::span<const float> query, const KeyList& keys,
-                 const KeyList& values) {
-  const Numbers dots = keys.Dots(query);
-  const auto score_of = [&](int64_t key) {
-    if (!row.Sees(key) || key >= keys.Size()) return -double{INFINITY};
-    return row.Score(key, dots[key] * row.problem->score.scale);
-  };
-  Row reading;
-  reading.list = &values;
-  return reading.Mix(row.Softmax(row.band, score_of, row.sink));
-}
-
 std::vector<int64_t> OtherHeads(int64_t heads, int64_t own) {
   std::vector<int64_t> others = AllBut(heads, own);
   // Among many, a wrong index is mostly a near one, or one that has lost its high bits.
@@ -56,8 +43,8 @@ class SourceGuesses {
 
   void OfKvHeads() {
     const auto from = [&](const Row& row, int64_t key_head, int64_t value_head) {
-      return Attended(row, row.q, ListOf(row, row.request, key_head),
-                      ListOf(row, row.request, value_head));
+      return row.Attended(row.q, ListOf(row, row.request, key_head),
+                          ListOf(row, row.request, value_head));
     };
     guesses_.Try("head/modulo", "Query head h reads KV head h % kv_heads, where h / group is right",
                  [&](const Row& row) {
@@ -89,7 +76,7 @@ class SourceGuesses {
       return row.Misfit(reader_.Reference(other, row.list->Columns()).reference);
     };
     const auto with_query = [&](const Row& row, int64_t other) {
-      return row.Misfit(Attended(row, reader_.Query(other), *row.list, *row.list));
+      return row.Misfit(row.Attended(reader_.Query(other), *row.list, *row.list));
     };
     const auto other_heads = [&](const Row& row) { return OtherHeads(heads, row.head); };
     guesses_.TryEach(
@@ -118,7 +105,7 @@ class SourceGuesses {
             const std::vector<float> latent =
                 of_rope ? row.q : reader_.Query(row.token * heads + head);
             std::copy_n(latent.begin(), problem_.latent_width, query.begin());
-            return row.Misfit(Attended(row, query, *row.list, *row.list));
+            return row.Misfit(row.Attended(query, *row.list, *row.list));
           },
           [&](const Choice& choice) {
             return Text(
@@ -207,7 +194,7 @@ class SourceGuesses {
             return row.Capped(dots[key] * problem_.score.scale);
           };
           const KeyRange all = {0, length + row.band.end - row.length};
-          return std::min(row.Misfit(Attended(row, row.q, list, list)),
+          return std::min(row.Misfit(row.Attended(row.q, list, list)),
                           row.Misfit(reading.Mix(reading.Softmax(all, score_of, row.sink))));
         },
         [](const Choice& choice) {

@@ -211,6 +211,9 @@ std::optional<double> BestTopWeight(std::span<const RowResponse> all, const Roun
       best = scale;
     }
   }
+  // To lose weights even larger than those that fp16 flushes is a fault, and no shortcut.
+  constexpr double kLeastTopWeight = 0x1p-12;
+  if (best < kLeastTopWeight) return std::nullopt;
   if (best != largest) return best;
   const PivotedRows rows(all, guess.pivot);
   const Correlation halved = rows.OfRounding(guess.rounding, largest / 2);
