@@ -70,10 +70,30 @@ bool Declarations::Add(std::span<const KernelTrait> traits, const std::string& c
   return traits_.size() > before;
 }
 
+std::vector<std::string> Declarations::CasesOf(const std::string& name) const {
+  std::vector<std::string> cases;
+  for (const auto& [trait, case_name] : sightings_) {
+    if (trait == name) cases.push_back(case_name);
+  }
+  return cases;
+}
+
+void Declarations::Retract(const std::string& name, const std::string& case_name) {
+  const auto trait = std::ranges::find(traits_, name, &KernelTrait::name);
+  RunFinding& finding = retracted_[name];
+  finding.summary = Text(
+      "The kernel's paths disagree: some rows need {}, but others, as in {}, are right only "
+      "without it.",
+      KeysText({&*trait, 1}), case_name);
+  finding.cases = CasesOf(name);
+  std::erase_if(traits_, [&](const KernelTrait& each) { return each.name == name; });
+}
+
 std::vector<RunFinding> Declarations::Findings(const Profile& base) const {
-  if (traits_.empty()) return {};
-  const std::string profile = ExtendingProfile(WithTraits(base, traits_));
   std::vector<RunFinding> findings;
+  for (const auto& [name, finding] : retracted_) findings.push_back(finding);
+  if (traits_.empty()) return findings;
+  const std::string profile = ExtendingProfile(WithTraits(base, traits_));
   std::set<std::string> done;
   for (const KernelTrait& first : traits_) {
     if (!done.insert(first.name).second) continue;
@@ -83,9 +103,7 @@ std::vector<RunFinding> Declarations::Findings(const Profile& base) const {
     finding.summary = alike.back().summary;
     finding.profile = profile;
     for (const Clause& clause : ClausesOfTraits(alike)) finding.keys.push_back(clause.Line());
-    for (const auto& [trait, case_name] : sightings_) {
-      if (trait == first.name) finding.cases.push_back(case_name);
-    }
+    finding.cases = CasesOf(first.name);
   }
   return findings;
 }

@@ -1,6 +1,8 @@
 // The conventions and shortcuts that one kernel was found to have, and its profile did not declare.
 #pragma once
 
+#include <map>
+
 #include "verify/engine/kernel_traits.h"
 #include "verify/engine/run_finding.h"
 #include "verify/profile/profile.h"
@@ -28,12 +30,20 @@ class Declarations {
   // `case_name` may be empty. Returns whether any trait is new.
   bool Add(std::span<const KernelTrait> traits, const std::string& case_name);
 
+  // For a convention that `case_name` shows the kernel not to follow after all. Its failures are
+  // faults from then on.
+  void Retract(const std::string& name, const std::string& case_name);
+  bool IsRetracted(const std::string& name) const { return retracted_.contains(name); }
+
   // One for each name among the traits.
   std::vector<RunFinding> Findings(const Profile& base) const;
 
  private:
   std::vector<KernelTrait> traits_;
   std::vector<std::pair<std::string, std::string>> sightings_;  // A trait's name, and a case's.
+  std::map<std::string, RunFinding> retracted_;
+
+  std::vector<std::string> CasesOf(const std::string& name) const;
 };
 
 }  // namespace lastbit

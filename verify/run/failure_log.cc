@@ -55,6 +55,25 @@ std::string FaultOf(const FailureGroup& group, const std::optional<SymptomVote>&
   return best != fits.end() && 2 * best->second.first > searched ? best->first : "";
 }
 
+bool IsConfirmed(const Criterion& criterion, const FailureGroup& group) {
+  const auto trust = group.trusts.find(criterion.Identity());
+  return trust != group.trusts.end() && trust->second == Trust::kConfirmed;
+}
+
+// After a confirmed criterion, an unconfirmed one mostly marks where the error is large enough to
+// see. That it spares the first head or request says more.
+Condition WithoutWeakCriteria(const Condition& condition, const FailureGroup& group) {
+  Condition kept;
+  bool has_confirmed = false;
+  for (const Criterion& criterion : condition) {
+    const bool spares_first =
+        criterion.relation == Criterion::Relation::kAtLeast && criterion.value == 1;
+    if (!has_confirmed || spares_first || IsConfirmed(criterion, group)) kept.push_back(criterion);
+    has_confirmed = has_confirmed || IsConfirmed(criterion, group);
+  }
+  return kept;
+}
+
 std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>& vote) {
   std::string what = vote ? vote->symptom.text : "The results are wrong";
   const Recurrence recurrence = RecurrenceOf(group);
@@ -74,11 +93,13 @@ std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>
 LoggedCall& FailureLog::Add(const Case& call, const CaseResult& result, const Profile& profile) {
   const bool failed = result.verdict == Verdict::kFail;
   CallFacts facts = OpNamed(call.OpName()).Failures().FactsOf(call, result, profile);
-  return calls_.emplace_back(LoggedCall{.name = result.name,
-                                        .op = call.OpName(),
-                                        .failed = failed,
-                                        .bytes = BytesOf(call),
-                                        .observed = properties_.Observe(std::move(facts), failed)});
+  return calls_.emplace_back(LoggedCall{
+      .name = result.name,
+      .op = call.OpName(),
+      .failed = failed,
+      .lse = {profile.contract.conventions.lse_base, profile.contract.conventions.lse_sink},
+      .bytes = BytesOf(call),
+      .observed = properties_.Observe(std::move(facts), failed)});
 }
 
 Condition FailureLog::ConditionOf(const FailureGroup& group, Proposing proposing) const {
@@ -87,7 +108,9 @@ Condition FailureLog::ConditionOf(const FailureGroup& group, Proposing proposing
     if (call->observed.failed.any()) evidence.failing.push_back(&call->observed);
   }
   for (const LoggedCall& call : calls_) {
-    if (call.op == group.calls.front()->op) evidence.all.push_back(&call.observed);
+    // A pass under another convention of the LSE says nothing of these failures.
+    const bool is_comparable = call.failed || call.lse == group.calls.back()->lse;
+    if (call.op == group.calls.front()->op && is_comparable) evidence.all.push_back(&call.observed);
   }
   return LearnCondition(properties_, evidence, group.trusts, proposing);
 }
@@ -137,8 +160,11 @@ std::vector<FailureGroup> FailureLog::Groups() {
                                                : FailureGroup{std::exchange(failures, {})});
   }
   for (FailureGroup& group : groups) std::ranges::stable_sort(group.calls, {}, &LoggedCall::trial);
-  std::ranges::stable_sort(groups, std::greater(),
-                           [](const FailureGroup& group) { return group.calls.size(); });
+  std::ranges::stable_sort(groups, std::greater(), [](const FailureGroup& group) {
+    // What moves the output mostly moves the LSE sooner, and tells more.
+    const std::optional<SymptomVote> vote = VoteOf(group.calls);
+    return std::pair(!vote || vote->symptom.Family() != "lse", group.calls.size());
+  });
   return groups;
 }
 
@@ -153,12 +179,9 @@ void FailureLog::AddCounts(const FailureGroup& group, const Condition& condition
                                     finding.cases.size(), meeting,
                                     condition.empty() ? "were judged" : "meet the condition"));
   }
-  const auto is_confirmed = [&](const Criterion& criterion) {
-    const auto trust = group.trusts.find(criterion.Identity());
-    return trust != group.trusts.end() && trust->second == Trust::kConfirmed;
-  };
-  Condition confirmed;
-  std::ranges::copy_if(condition, std::back_inserter(confirmed), is_confirmed);
+  Condition confirmed = condition;
+  std::erase_if(confirmed,
+                [&](const Criterion& criterion) { return !IsConfirmed(criterion, group); });
   if (!confirmed.empty())
     finding.evidence.push_back(
         Text("New calls confirmed that it needs this: {}.", ConditionText(properties_, confirmed)));
@@ -210,7 +233,7 @@ RunFinding FailureLog::FindingOf(const FailureGroup& group) const {
   }
   const std::optional<SymptomVote> vote = VoteOf(group.calls);
   const Condition condition = RecurrenceOf(group) <= Recurrence::kAlone
-                                  ? ConditionOf(group, Proposing::kSure)
+                                  ? WithoutWeakCriteria(ConditionOf(group, Proposing::kSure), group)
                                   : Condition();
   finding.summary = WhatText(group, vote) + WhenText(group, condition) + '.';
   if (vote && measured > 1 && (vote->calls < measured || !vote->symptom.key.starts_with("call"))) {

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "verify/engine/run_finding.h"
+#include "verify/profile/profile.h"
 #include "verify/run/condition.h"
 #include "verify/run/diagnosis.h"
 
@@ -28,7 +29,8 @@ struct LoggedCall {
 
   bool is_first = true;  // Of its trial.
   bool failed = false;
-  bool ran = true;  // To its end.
+  std::pair<LseBase, LseSink> lse;  // The conventions that it was judged by.
+  bool ran = true;                  // To its end.
   int64_t bytes = 0;
   ObservedCall observed;
   Diagnosis diagnosis = {};

@@ -15,6 +15,18 @@ JudgedCall CulpritOf(const TrialRun& run) {
   return {run.result, ran ? std::optional(run.calls[run.culprit].completed) : std::nullopt};
 }
 
+// Of two results for one call. The first may fail other rows.
+bool PassesWhereOtherFails(const CaseResult& result, const CaseResult& failed) {
+  if (result.row_ratios.size() != failed.row_ratios.size()) return false;
+  bool any = false;
+  for (size_t row = 0; row < failed.row_ratios.size(); ++row) {
+    if (failed.row_ratios[row] <= 1) continue;
+    if (!(result.row_ratios[row] <= 1)) return false;
+    any = true;
+  }
+  return any;
+}
+
 }  // namespace
 
 class LiveTraits::Search final : public TraitSearch {
@@ -35,6 +47,7 @@ class LiveTraits::Search final : public TraitSearch {
   }
 
   bool Accepts(const KernelTrait& trait, const Case& call, const Contract& contract) override {
+    if (owner_.declared_.IsRetracted(trait.name)) return false;
     if (trait.needs_probe && has_probes_) return false;
     if (trait.doubtful && owner_.unexplained_ > 0) return false;
     if (!trait.control) return true;
@@ -125,10 +138,32 @@ DeclaredRun LiveTraits::RunAsStated(const Trial& trial, const Profile& profile,
   return {RunTrial(kernel_, trial, profile, tier_, execution), profile};
 }
 
+// Other traits only allow more, but one of the LSE also rules out what the profile says.
+void LiveTraits::RetractIfContradicted(const Trial& trial, const Profile& profile,
+                                       const Execution& execution, DeclaredRun& done) {
+  for (const std::string name : {"lse_base", "lse_sink"}) {
+    std::vector<KernelTrait> others = declared_.Traits();
+    if (std::erase_if(others, [&](const KernelTrait& trait) { return trait.name == name; }) == 0) {
+      continue;
+    }
+    const Profile without = WithTraits(profile, others);
+    // The recorded calls state the trait by now.
+    kernel_.Assume(without.contract, Changes(done.profile.contract, without.contract));
+    TrialRun again = Rejudge(done.run, trial, without, execution);
+    if (again.culprit == done.run.culprit && PassesWhereOtherFails(again.result, done.run.result)) {
+      declared_.Retract(name, trial.id);
+      done = {std::move(again), Assume(profile)};
+      return;
+    }
+    Assume(profile);
+  }
+}
+
 DeclaredRun LiveTraits::Run(const Trial& trial, const Profile& profile,
                             const Execution& execution) {
   DeclaredRun done{{}, Assume(profile)};
   TrialRun& run = done.run = RunTrial(kernel_, trial, done.profile, tier_, execution);
+  if (run.result.verdict == Verdict::kFail) RetractIfContradicted(trial, profile, execution, done);
   std::string keys = KeysText(declared_.Traits());
   // What shows only in a later call of a sequence comes from state, and is no trait.
   if (run.result.verdict == Verdict::kFail && tier_ != Tier::kExact && run.culprit == 0) {

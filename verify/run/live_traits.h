@@ -46,6 +46,8 @@ class LiveTraits {
   Profile Assume(const Profile& profile, std::span<const KernelTrait> more = {});
   TrialRun Rejudge(const TrialRun& run, Trial trial, const Profile& assumed,
                    const Execution& execution);
+  void RetractIfContradicted(const Trial& trial, const Profile& profile, const Execution& execution,
+                             DeclaredRun& done);
   std::vector<Case> Completed(std::span<const Case> inputs);
   const std::vector<Case>& ShortcutProbes(size_t variant, const std::string& kind);
 

@@ -14,6 +14,15 @@ bool IsCleared(const JudgedCall& judged) {
   return judged.result.verdict != Verdict::kFail && judged.result.verdict != Verdict::kError;
 }
 
+// A convention holds in every row, so it makes none wrong that was right.
+bool SpoilsRows(const CaseResult& before, const CaseResult& after) {
+  constexpr float kClearlyWrong = 10;
+  for (size_t row = 0; row < std::min(before.row_ratios.size(), after.row_ratios.size()); ++row) {
+    if (before.row_ratios[row] <= 1 && after.row_ratios[row] > kClearlyWrong) return true;
+  }
+  return false;
+}
+
 bool HasMeasuredCause(const JudgedCall& failure, const Contract& contract) {
   Profile profile;
   profile.contract = contract;
@@ -46,10 +55,11 @@ std::vector<KernelTrait> TraitSearch::NextTraits(const JudgedCall& failure,
   if (found.empty() && !std::exchange(probed_, true)) found = Probed(call, contract);
   if (found.empty() && !std::exchange(measured_, true) && MayMeasure()) {
     found = accepted(model->Shortcuts({&call, 1}, failure.result.row_ratios, contract));
-    // A fault can leave a pattern like a shortcut's. It then stands only if it clears the case.
-    if (!found.empty() && (WasProbed() || HasMeasuredCause(failure, contract))) {
-      for (KernelTrait& trait : found) trait.certain = false;
-    }
+    // A fault can leave a pattern like a shortcut's. If the probes lack that pattern, or a mistake
+    // explains the call, it stands only if it clears the case; if both, not at all.
+    const bool has_cause = !found.empty() && HasMeasuredCause(failure, contract);
+    if (has_cause && WasProbed()) return {};
+    for (KernelTrait& trait : found) trait.certain = trait.certain && !has_cause && !WasProbed();
   }
   return found;
 }
@@ -75,7 +85,12 @@ TraitExplanation TraitSearch::Explain(JudgedCall failure, const Contract& contra
           NextTraits(failure, WithClauses(contract, ClausesOfTraits(traits)));
       if (found.empty()) break;
       traits.insert(traits.end(), found.begin(), found.end());
-      failure = Rejudge(traits);
+      JudgedCall rest = Rejudge(traits);
+      if (found.front().name.starts_with("lse_") && SpoilsRows(failure.result, rest.result)) {
+        traits.resize(traits.size() - found.size());
+        break;
+      }
+      failure = std::move(rest);
     }
     if (IsCleared(failure)) {
       Prune(traits, known_count);

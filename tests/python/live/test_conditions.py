@@ -33,6 +33,15 @@ def test_overrun_heads_fail_only_below_16(tmp_path):
     assert "only when the number of heads is below 16" in finding["summary"]
 
 
+@pytest.mark.parametrize("families", [("witness", "length"), ("length",)])
+def test_a_base_that_only_one_path_has_is_a_fault_of_that_path(tmp_path, families):
+    """Whether the first failing call has requests of both kinds, or only short ones."""
+    findings = findings_of(tmp_path, "short_base2", *families)
+    assert "base 2" in findings[0]["summary"] and "below 193" in findings[0]["summary"]
+    assert "paths disagree" in findings[1]["summary"]
+    assert not any("profile" in finding for finding in findings)
+
+
 def test_two_bugs_are_two_findings(tmp_path):
     hot, crash = findings_of(tmp_path, "two_bugs", "heads", "pages")
     assert hot["summary"] == (

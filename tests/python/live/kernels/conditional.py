@@ -57,6 +57,16 @@ def _hot_or_empty(q, kv_cache, table, length, scale):
 hot_or_empty = _decode(_hot_or_empty)
 
 
+def short_base2(q, kv_cache, block_table, seq_lens, sm_scale):
+    """The path for short requests leaves its LSE in base 2."""
+    lses = []
+    for own, table, length in zip(q, block_table, seq_lens.tolist(), strict=True):
+        keys = kv_cache[table[: -(-length // kv_cache.shape[1])].long()].flatten(0, 1)[:length]
+        lse = (own.float() @ keys.float().T * sm_scale).logsumexp(-1)
+        lses.append(lse / math.log(2) if length <= 192 else lse)
+    return _decode(_rows)(q, kv_cache, block_table, seq_lens, sm_scale), torch.stack(lses)
+
+
 def head_overrun(q, kv_cache, block_table, seq_lens, sm_scale):
     """A token stores 16 rows, whatever its heads."""
     tokens, heads, _ = q.shape

@@ -85,6 +85,17 @@ std::vector<Symptom> ExplainNumbers(RowReader& reader, std::vector<Row> rows) {
   return guesses.Has(Insight::kKind) ? guesses.Take() : DescribeWrongRows(reader, guesses.Rows());
 }
 
+// The same heads of their requests' last queries, where those passed.
+std::vector<Row> PassedLastQueries(RowReader& reader, const std::vector<Row>& rows,
+                                   std::span<const float> row_ratios) {
+  std::vector<Row> passed;
+  for (const Row& row : rows) {
+    const int64_t last = row.index + (row.queries - 1 - row.query) * reader.Problem().heads;
+    if (row_ratios[last] <= 1) passed.push_back(reader.Read(last));
+  }
+  return passed;
+}
+
 std::vector<Symptom> MeasureRows(RowReader& reader, std::span<const float> row_ratios) {
   std::map<Content, std::vector<int64_t>> failed = FailedRowsOf(reader, row_ratios);
   std::vector<Row> finite = ReadSome(reader, failed[Content::kNumbers], 2 * kMostRows);
@@ -118,8 +129,10 @@ std::vector<Symptom> MeasureRows(RowReader& reader, std::span<const float> row_r
   } else if (!finite.empty()) {
     add(ExplainNumbers(reader, std::move(finite)));
   }
-  if (!failed[Content::kBroken].empty())
-    add(DescribeBrokenRows(ReadSome(reader, failed[Content::kBroken], kMostRows)));
+  if (!failed[Content::kBroken].empty()) {
+    const std::vector<Row> broken = ReadSome(reader, failed[Content::kBroken], kMostRows);
+    add(DescribeBrokenRows(broken, PassedLastQueries(reader, broken, row_ratios)));
+  }
   if (!zeros.empty()) add(DescribeBrokenRows(zeros));
   return symptoms;
 }

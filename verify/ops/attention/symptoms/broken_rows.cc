@@ -40,7 +40,8 @@ bool HasSpoiltKey(const Row& row, KeyRange keys) {
 
 class BrokenRows {
  public:
-  explicit BrokenRows(const std::vector<Row>& rows) : rows_(rows), first_(rows.front()) {}
+  BrokenRows(const std::vector<Row>& rows, const std::vector<Row>& passed)
+      : rows_(rows), passed_(passed), first_(rows.front()) {}
 
   std::vector<Symptom> OfNan() {
     const auto infinite = [](float value) { return std::isinf(value); };
@@ -66,7 +67,7 @@ class BrokenRows {
     If("nan/masked tile",
        what +
            " in rows from which keys are hidden, as when a tile or split that is wholly masked "
-           "computes -inf minus -inf",
+           "computes -inf minus -inf, or 0/0",
        [](const Row& row) { return row.seen > 0 && row.seen < row.length; });
     symptoms_.push_back(
         {"nan/any", Insight::kBare, "The output is NaN or infinite, or was never written"});
@@ -96,6 +97,11 @@ class BrokenRows {
     if (std::ranges::all_of(rows_, holds)) symptoms_.push_back({key, Insight::kCircumstance, text});
   }
 
+  void IfOnly(const char* key, const std::string& text,
+              const std::function<bool(const Row&)>& holds) {
+    if (passed_.empty() || !std::ranges::all_of(passed_, holds)) If(key, text, holds);
+  }
+
   void AddChannelRange() {
     const auto range_of = [](const Row& row) {
       const auto begin = std::ranges::find_if(row.channels, IsBroken);
@@ -113,16 +119,19 @@ class BrokenRows {
 
   void AddOverflows(const std::string& what) {
     const double half = kFp16.Max();
-    If("nan/large scores",
-       Text("{} in rows with large scores (the top one is {:.4g}), as when exp overflows because "
-            "the maximum is not subtracted",
-            what, first_.top),
-       [](const Row& row) { return row.top > kExpOverflow - 10; });
-    If("nan/low scores",
-       Text("{} in rows whose scores are all very low (the top one is {:.4g}), as when the maximum "
+    IfOnly(
+        "nan/large scores",
+        Text("{} in rows with large scores (the top one is {:.4g}), as when exp overflows because "
+             "the maximum is not subtracted",
+             what, first_.top),
+        [](const Row& row) { return row.top > kExpOverflow - 10; });
+    IfOnly(
+        "nan/low scores",
+        Text(
+            "{} in rows whose scores are all very low (the top one is {:.4g}), as when the maximum "
             "starts at 0, every weight underflows and the row is 0/0",
             what, first_.top),
-       [](const Row& row) { return row.seen > 0 && row.top < kExpUnderflow; });
+        [](const Row& row) { return row.seen > 0 && row.top < kExpUnderflow; });
     If("nan/large products",
        Text("{} in rows where q.k reaches {:.3g}, as when that overflows fp16, whose largest "
             "number is 65504",
@@ -157,14 +166,16 @@ class BrokenRows {
   }
 
   const std::vector<Row>& rows_;
+  const std::vector<Row>& passed_;
   const Row& first_;
   std::vector<Symptom> symptoms_;
 };
 
 }  // namespace
 
-std::vector<Symptom> DescribeBrokenRows(const std::vector<Row>& rows) {
-  BrokenRows broken(rows);
+std::vector<Symptom> DescribeBrokenRows(const std::vector<Row>& rows,
+                                        const std::vector<Row>& passed) {
+  BrokenRows broken(rows, passed);
   return std::ranges::any_of(rows.front().channels, IsBroken) ? broken.OfNan() : broken.OfZeros();
 }
 

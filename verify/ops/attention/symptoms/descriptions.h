@@ -6,8 +6,10 @@
 
 namespace lastbit::symptoms {
 
-// Rows that hold NaN or infinity, or else rows of zeros: what their inputs have in common.
-std::vector<Symptom> DescribeBrokenRows(const std::vector<Row>& rows);
+// Rows that hold NaN or infinity, or else rows of zeros: what their inputs have in common. A size
+// that the `passed` rows of their requests have too is no reason for NaN.
+std::vector<Symptom> DescribeBrokenRows(const std::vector<Row>& rows,
+                                        const std::vector<Row>& passed = {});
 
 // Rows of finite numbers: whether those are a mix of the row's own values.
 std::vector<Symptom> DescribeWrongRows(const RowReader& reader, const std::vector<Row>& rows);

@@ -98,8 +98,10 @@ class EdgeGuesses {
         });
   }
 
-  // With a place of its own in each row, on one side of the right one.
-  void TryAnywhere(const std::string& form, bool is_later, const std::string& text) {
+  // With a place of its own in each row, on one side of the right one. `at_tile` follows the text
+  // where that place is the end of a tile.
+  void TryAnywhere(const std::string& form, bool is_later, const std::string& text,
+                   const std::string& at_tile = "") {
     if (!guesses_.CanTestFits()) return;
     guesses_.TryEach(
         Key(form), Insight::kKind,
@@ -112,7 +114,10 @@ class EdgeGuesses {
           return places;
         },
         [&](const Row& row, int64_t place) { return MisfitAt(row, place); },
-        [&](const Choice& choice) { return text + Example(*choice.row, choice.which); });
+        [&](const Choice& choice) {
+          return text + (choice.which % 32 == 0 ? at_tile : "") +
+                 Example(*choice.row, choice.which);
+        });
   }
 
  private:
@@ -199,6 +204,19 @@ void GuessLostEnd(EdgeGuesses& end, int64_t page_size) {
           [](const Row& row) { return row.band.end - row.query; });
   end.Try("causal", "A causal mask is applied although the call is not causal",
           [&](const Row& row) { return cut_to(row, row.position + 1); });
+}
+
+// A tile's rows are pairs of a query and a head, and its mask must take them apart again.
+void GuessPackedRows(EdgeGuesses& end, int64_t group) {
+  constexpr std::string_view kMixedUp =
+      "A row has the causal limit of another query, as when the mask takes a packed row's query as";
+  end.Try("heads first", Text("{} row % queries, not row / heads", kMixedUp), [&](const Row& row) {
+    return row.band.end - row.query + (row.query * group + row.head % group) % row.queries;
+  });
+  end.Try("queries first", Text("{} row / heads, not row % queries", kMixedUp),
+          [&](const Row& row) {
+            return row.band.end - row.query + (row.head % group * row.queries + row.query) / group;
+          });
 }
 
 void GuessFurtherEnd(EdgeGuesses& end, const AttentionProblem& problem, int64_t page_size) {
@@ -316,9 +334,14 @@ void GuessKeyRanges(Guesses& guesses) {
   EdgeGuesses end(guesses, Edge::kEnd);
   GuessLostEnd(end, page_size);
   GuessFurtherEnd(end, problem, page_size);
-  end.TryAnywhere(
-      "lost", false,
-      "The last keys of a row have no weight, as when its splits together fall short of its end");
+  if (problem.visibility.causal) {
+    GuessPackedRows(end, problem.heads / problem.kv_heads);
+  } else if (const int64_t window = problem.visibility.window_left; window != kNoWindow) {
+    end.Try("mirrored", "With no causal mask, window_left also limits the keys on the right",
+            [&](const Row& row) { return std::min(row.band.end, row.position + window + 1); });
+  }
+  end.TryAnywhere("lost", false, "The last keys of a row have no weight",
+                  ", as when its splits fall short of its end, or the merge leaves some out");
   end.TryAnywhere("further", true, "Keys past a row's last one have weight");
 
   if (!guesses.Has(Insight::kCause)) GuessLostValues(guesses);

@@ -258,7 +258,7 @@ class SourceGuesses {
                [&](int64_t key) { return key & ~size; });
       TryMoved(Text("wrap {}", size), Text("that position modulo {}", size),
                [&](int64_t key) { return key % size; });
-      if (page == 1 || size <= page) continue;
+      if (size <= page) continue;
       TryMoved(Text("tile page {}", size), Text("the first page of its tile of {}", size),
                [&](int64_t key) { return key / size * size + key % page; });
     }

@@ -129,9 +129,10 @@ std::vector<KernelTrait> AttentionConventions(const Case& failed, const CaseResu
     };
   }
   if (rows.nan_by_unseen_key && !contract.reads_unseen_keys) {
-    traits.push_back(Convention("reads_unseen_keys", "true",
-                                "The kernel reads keys that its window or mask hides from every "
-                                "query, so those must hold no NaN"));
+    traits.push_back(
+        Convention("reads_unseen_keys", "true",
+                   "The kernel loads keys or values that its window or mask hides from every "
+                   "query, so those must hold no NaN"));
   }
   if (rows.nan_by_sink && contract.infinite_sinks) {
     traits.push_back(
