@@ -21,17 +21,12 @@
 namespace lastbit::test {
 namespace {
 
-int64_t Setting(const char* name, int64_t usual) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoll(text) : usual;
-}
-
 void CompareDrawnCalls(const Gpu& gpu, int64_t usual_trials, int64_t longest, int threads) {
-  const int64_t first = Setting("LASTBIT_FIRST_TRIAL", 0);
-  const int64_t trials = Setting("LASTBIT_TRIALS", usual_trials);
+  const int64_t first = test::Setting("LASTBIT_FIRST_TRIAL", 0);
+  const int64_t trials = test::Setting("LASTBIT_TRIALS", usual_trials);
   JudgeComparison comparison(gpu);
   ParallelFor(trials, threads, [&](int64_t i) {
-    const auto [call, profile] = DrawCall(first + i, Setting("LASTBIT_LONGEST", longest));
+    const auto [call, profile] = DrawCall(first + i, test::Setting("LASTBIT_LONGEST", longest));
     const std::string name = Text("trial {}, {}", first + i, call.name);
     comparison.Verdicts(call, profile, (first + i) % 4 == 0 ? Tier::kBound : Tier::kTight, name);
     if ((first + i) % 4 == 0) comparison.Trends(call, profile, name);
@@ -237,8 +232,8 @@ void CompareOnSuite(const KernelGroup& group, int64_t first, int64_t stride,
 
 // Of each group's trials, one in LASTBIT_STRIDE is run, from LASTBIT_FIRST_TRIAL on.
 void CompareOnSuites(const Gpu& gpu, const std::vector<KernelGroup>& groups, int64_t usual_stride) {
-  const int64_t first = Setting("LASTBIT_FIRST_TRIAL", 0);
-  const int64_t stride = Setting("LASTBIT_STRIDE", usual_stride);
+  const int64_t first = test::Setting("LASTBIT_FIRST_TRIAL", 0);
+  const int64_t stride = test::Setting("LASTBIT_STRIDE", usual_stride);
   const int64_t shards = 4 * AvailableThreads();
   JudgeComparison comparison(gpu);
   ParallelFor(std::ssize(groups) * shards, AvailableThreads(), [&](int64_t i) {

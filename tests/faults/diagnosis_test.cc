@@ -55,6 +55,8 @@ TEST(Diagnosis, EveryVariantAndShrinkerRunsOnHostileCases) {
   for (const Case& small : test::SmallCases()) {
     if (small.name.starts_with("separate") || small.name == "v4") sources.push_back(small);
   }
+  Random(1).Shuffle(sources);
+  sources.resize(std::min(std::ssize(sources), 2 * test::Setting("LASTBIT_CALLS", INT32_MAX)));
   for (const Case& source : sources) {
     const Case correct = AttentionFaultModel().Emulate(source, {}, profile, {}, {}).completed;
     for (const Fault& fault : AttentionFaultModel().List()) {

@@ -91,4 +91,9 @@ std::string RefusalOf(const std::function<void()>& body) {
   return "";
 }
 
+int64_t Setting(const char* name, int64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoll(text) : otherwise;
+}
+
 }  // namespace lastbit::test

@@ -32,4 +32,7 @@ bool SameFloat(float a, float b);
 // The message of the InputError that `body` throws, or "" if it throws none.
 std::string RefusalOf(const std::function<void()>& body);
 
+// The number in that environment variable, if it is set.
+int64_t Setting(const char* name, int64_t otherwise);
+
 }  // namespace lastbit::test

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <iostream>
 
 #include "tests/helpers/data.h"
@@ -168,14 +167,11 @@ void PrintWrongFields(const Recipe& truth, const Recipe& found, std::vector<Samp
 
 // LASTBIT_IDENTIFY_RECIPES=100 makes this the long check.
 TEST(Identify, RecoversRandomRecipesServedAsLiveKernels) {
-  const auto number = [](const char* name, int otherwise) {
-    return std::getenv(name) != nullptr ? std::atoi(std::getenv(name)) : otherwise;
-  };
-  const int count = number("LASTBIT_IDENTIFY_RECIPES", 3);
-  const int first = number("LASTBIT_IDENTIFY_SEED", 1);
+  const int64_t count = test::Setting("LASTBIT_IDENTIFY_RECIPES", 3);
+  const int64_t first = test::Setting("LASTBIT_IDENTIFY_SEED", 1);
   const std::vector<Case> other_inputs = OtherInputs();
   int recovered = 0;
-  for (int seed = first; seed < first + count; ++seed) {
+  for (int64_t seed = first; seed < first + count; ++seed) {
     Random random(seed);
     Profile served;
     const Recipe truth = served.recipe.emplace(RandomRecipe(random));

@@ -1,10 +1,10 @@
 // A kernel that keeps its contract never fails. LASTBIT_TRIALS sets the number of trials.
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <iostream>
 
 #include "emulator/attention/replay.h"
+#include "tests/helpers/data.h"
 #include "tests/helpers/hostile_case.h"
 #include "tests/helpers/other_storage.h"
 #include "tests/helpers/random_recipe.h"
@@ -16,11 +16,6 @@
 
 namespace lastbit {
 namespace {
-
-int64_t FromEnvironment(const char* name, int64_t fallback) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoll(text) : fallback;
-}
 
 // Splits at random places, recorded in the case so that both the replay and the budget use them.
 void RecordRandomSplits(Case& source, Random& random) {
@@ -49,10 +44,10 @@ Case RuledCase(Random& random, Conventions& conventions) {
 }
 
 void RunSoundnessTrials(bool with_rules, bool other_storage = false, bool habits = false) {
-  const int64_t first = FromEnvironment("LASTBIT_FIRST_TRIAL", 0);
-  const int64_t trials = FromEnvironment("LASTBIT_TRIALS", other_storage ? 60
-                                                           : with_rules  ? 120
-                                                                         : 300);
+  const int64_t first = test::Setting("LASTBIT_FIRST_TRIAL", 0);
+  const int64_t trials = test::Setting("LASTBIT_TRIALS", other_storage ? 60
+                                                         : with_rules  ? 120
+                                                                       : 300);
   int64_t decided = 0;
   std::array<double, 2> worst = {};
   for (int64_t trial = first; trial < first + trials; ++trial) {

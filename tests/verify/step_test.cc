@@ -34,6 +34,8 @@ class Steps : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(Steps, TheEmulatorPassesWithAnyNumberOfThreads) {
+  // Under a sanitizer, the first few are enough.
+  calls_.resize(std::min(std::ssize(calls_), test::Setting("LASTBIT_CALLS", INT64_MAX)));
   for (const Case& call : calls_) {
     const Case completed = op_.Emulate(call, profile_, {2});
     EXPECT_FALSE(op_.Describe(completed, profile_).empty());
