@@ -23,12 +23,15 @@ bool SpoilsRows(const CaseResult& before, const CaseResult& after) {
   return false;
 }
 
-bool HasMeasuredCause(const JudgedCall& failure, const Contract& contract) {
+// Whether a mistake that tells at least this much explains the call.
+bool IsMeasured(const JudgedCall& failure, const Contract& contract, Insight insight) {
   Profile profile;
   profile.contract = contract;
   const FailureModel& model = OpNamed(failure.call->OpName()).Failures();
-  return std::ranges::count(model.Measure(*failure.call, failure.result, profile), Insight::kCause,
-                            &Symptom::insight) > 0;
+  return std::ranges::any_of(model.Measure(*failure.call, failure.result, profile),
+                             [&](const Symptom& symptom) {
+                               return symptom.insight <= insight && symptom.Family() != "underflow";
+                             });
 }
 
 }  // namespace
@@ -57,9 +60,14 @@ std::vector<KernelTrait> TraitSearch::NextTraits(const JudgedCall& failure,
     found = accepted(model->Shortcuts({&call, 1}, failure.result.row_ratios, contract));
     // A fault can leave a pattern like a shortcut's. If the probes lack that pattern, or a mistake
     // explains the call, it stands only if it clears the case; if both, not at all.
-    const bool has_cause = !found.empty() && HasMeasuredCause(failure, contract);
+    const bool has_cause = !found.empty() && IsMeasured(failure, contract, Insight::kCause);
     if (has_cause && WasProbed()) return {};
     for (KernelTrait& trait : found) trait.certain = trait.certain && !has_cause && !WasProbed();
+  }
+  // A fault spoils the probes too, and almost any loss can pass for underflow.
+  if (std::ranges::any_of(found, &KernelTrait::needs_probe) &&
+      IsMeasured(failure, contract, Insight::kKind)) {
+    std::erase_if(found, [](const KernelTrait& trait) { return trait.needs_probe; });
   }
   return found;
 }

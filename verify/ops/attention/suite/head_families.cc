@@ -99,6 +99,10 @@ void AddGeometries(Planner& planner) {
              geometries);
     }
   }
+  // Multi-query models have groups that fill several tiles of rows.
+  for (const int group : {20, 32, 71}) {
+    if (planner.Full()) AddNew(planner, {64, group, group == 20 ? 2 : 1, 16, {}}, geometries);
+  }
   for (const Geometry& geometry : geometries) AddGeometry(planner, geometry);
 }
 

@@ -166,8 +166,12 @@ void GuessLostEnd(EdgeGuesses& end, int64_t page_size) {
   if (page_size > 1) {
     end.Try("partial page", "The keys of a last page that is partly filled have no weight",
             [&](const Row& row) { return cut_to(row, RoundedDown(row.length, page_size)); });
-    end.Try("last page", "The keys of a request's last page have no weight",
-            [&](const Row& row) { return cut_to(row, RoundedDown(row.length - 1, page_size)); });
+    // A length that lacks the page also moves every causal limit.
+    end.TryBySize("last page", "The keys of a request's last page have no weight", {0, 1},
+                  [&](const Row& row, int64_t moves_limits) {
+                    const int64_t kept = RoundedDown(row.length - 1, page_size);
+                    return moves_limits != 0 ? EndIfLength(row, kept) : cut_to(row, kept);
+                  });
   }
   const auto try_multiple = [&](int64_t unit, std::string_view as_when) {
     end.Try(

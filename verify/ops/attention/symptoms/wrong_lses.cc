@@ -133,6 +133,11 @@ std::vector<Symptom> DescribeWrongLses(RowReader& reader, const std::vector<Row>
   guess("transposed", "it is laid out as [heads, tokens]", [&](const Row& row) {
     return of_row(row, row.index % problem.tokens * problem.heads + row.index / problem.tokens);
   });
+  guess(
+      "request transposed", "each request's is laid out as [heads, queries]", [&](const Row& row) {
+        const int64_t own = row.query * problem.heads + row.head;
+        return of_row(row, row.index - own + own % row.queries * problem.heads + own / row.queries);
+      });
   guess("first head", "every head has that of head 0",
         [&](const Row& row) { return of_row(row, row.token * problem.heads); });
   guess("first query", "every query has that of its request's first",
