@@ -93,13 +93,12 @@ std::string WhatText(const FailureGroup& group, const std::optional<SymptomVote>
 LoggedCall& FailureLog::Add(const Case& call, const CaseResult& result, const Profile& profile) {
   const bool failed = result.verdict == Verdict::kFail;
   CallFacts facts = OpNamed(call.OpName()).Failures().FactsOf(call, result, profile);
-  return calls_.emplace_back(LoggedCall{
-      .name = result.name,
-      .op = call.OpName(),
-      .failed = failed,
-      .lse = {profile.contract.conventions.lse_base, profile.contract.conventions.lse_sink},
-      .bytes = BytesOf(call),
-      .observed = properties_.Observe(std::move(facts), failed)});
+  return calls_.emplace_back(LoggedCall{.name = result.name,
+                                        .op = call.OpName(),
+                                        .failed = failed,
+                                        .lse_base = profile.contract.conventions.lse_base,
+                                        .bytes = BytesOf(call),
+                                        .observed = properties_.Observe(std::move(facts), failed)});
 }
 
 Condition FailureLog::ConditionOf(const FailureGroup& group, Proposing proposing) const {
@@ -108,8 +107,8 @@ Condition FailureLog::ConditionOf(const FailureGroup& group, Proposing proposing
     if (call->observed.failed.any()) evidence.failing.push_back(&call->observed);
   }
   for (const LoggedCall& call : calls_) {
-    // A pass under another convention of the LSE says nothing of these failures.
-    const bool is_comparable = call.failed || call.lse == group.calls.back()->lse;
+    // A pass under another base of the LSE says nothing of these failures.
+    const bool is_comparable = call.failed || call.lse_base == group.calls.back()->lse_base;
     if (call.op == group.calls.front()->op && is_comparable) evidence.all.push_back(&call.observed);
   }
   return LearnCondition(properties_, evidence, group.trusts, proposing);

@@ -29,8 +29,8 @@ struct LoggedCall {
 
   bool is_first = true;  // Of its trial.
   bool failed = false;
-  std::pair<LseBase, LseSink> lse;  // The conventions that it was judged by.
-  bool ran = true;                  // To its end.
+  LseBase lse_base = LseBase::kE;  // Of the profile that it was judged by.
+  bool ran = true;                 // To its end.
   int64_t bytes = 0;
   ObservedCall observed;
   Diagnosis diagnosis = {};

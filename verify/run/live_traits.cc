@@ -48,6 +48,11 @@ class LiveTraits::Search final : public TraitSearch {
 
   bool Accepts(const KernelTrait& trait, const Case& call, const Contract& contract) override {
     if (owner_.declared_.IsRetracted(trait.name)) return false;
+    // To declare it again would only undo it.
+    if (trait.name.starts_with("lse_") &&
+        std::ranges::count(owner_.declared_.Traits(), trait.name, &KernelTrait::name) > 0) {
+      return false;
+    }
     if (trait.needs_probe && has_probes_) return false;
     if (trait.doubtful && owner_.unexplained_ > 0) return false;
     if (!trait.control) return true;
@@ -150,7 +155,9 @@ void LiveTraits::RetractIfContradicted(const Trial& trial, const Profile& profil
     // The recorded calls state the trait by now.
     kernel_.Assume(without.contract, Changes(done.profile.contract, without.contract));
     TrialRun again = Rejudge(done.run, trial, without, execution);
-    if (again.culprit == done.run.culprit && PassesWhereOtherFails(again.result, done.run.result)) {
+    if (again.result.verdict == Verdict::kPass ||
+        (again.culprit == done.run.culprit &&
+         PassesWhereOtherFails(again.result, done.run.result))) {
       declared_.Retract(name, trial.id);
       done = {std::move(again), Assume(profile)};
       return;

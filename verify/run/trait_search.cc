@@ -89,16 +89,23 @@ TraitExplanation TraitSearch::Explain(JudgedCall failure, const Contract& contra
   try {
     if (!traits.empty()) failure = Rejudge(traits);
     for (int round = 0; round < kMostTraitRounds && !IsCleared(failure); ++round) {
-      const std::vector<KernelTrait> found =
+      std::vector<KernelTrait> found =
           NextTraits(failure, WithClauses(contract, ClausesOfTraits(traits)));
-      if (found.empty()) break;
-      traits.insert(traits.end(), found.begin(), found.end());
-      JudgedCall rest = Rejudge(traits);
-      if (found.front().name.starts_with("lse_") && SpoilsRows(failure.result, rest.result)) {
-        traits.resize(traits.size() - found.size());
-        break;
+      const auto rejudge_with_found = [&] {
+        std::vector<KernelTrait> all = traits;
+        all.insert(all.end(), found.begin(), found.end());
+        return Rejudge(all);
+      };
+      const auto is_of_lse = [](const KernelTrait& trait) {
+        return trait.name.starts_with("lse_");
+      };
+      if (std::ranges::any_of(found, is_of_lse) &&
+          SpoilsRows(failure.result, rejudge_with_found().result)) {
+        std::erase_if(found, is_of_lse);
       }
-      failure = std::move(rest);
+      if (found.empty()) break;
+      failure = rejudge_with_found();
+      traits.insert(traits.end(), found.begin(), found.end());
     }
     if (IsCleared(failure)) {
       Prune(traits, known_count);

@@ -62,7 +62,8 @@ void AddSinks(const Scenario& scenario, Case& target) {
   if (requests.empty()) requests.push_back(&problem.requests.front());
   Random random(scenario.seed, "sinks");
   // Even a lone head gets a sink that leaves something of the output to check.
-  const int64_t first_kind = random.Pick({0, 2, 3, 5});
+  int64_t first_kind = random.Pick({0, 2, 3, 5});
+  if (scenario.sinks == Sinks::kInfinite) first_kind = scenario.heads > 1 ? 0 : 1;
   std::vector<float> sinks;
   for (int head = 0; head < scenario.heads; ++head) {
     const double near =

@@ -42,8 +42,8 @@ enum class Values {
 enum class Sinks {
   kNone,
   kNearLse,
-  // Infinite, far below and far above, among ones near the LSE. No library takes +inf with separate
-  // caches, so there it is only very far above.
+  // Infinite, far below and far above, among ones near the LSE. With separate caches, where
+  // vLLM's kernels do not take +inf, it is only very far above.
   kExtreme,
   kInfinite,  // The same, with +inf in every op.
 };

@@ -214,10 +214,10 @@ void GuessLostEnd(EdgeGuesses& end, int64_t page_size) {
 void GuessPackedRows(EdgeGuesses& end, int64_t group) {
   constexpr std::string_view kMixedUp =
       "A row has the causal limit of another query, as when the mask takes a packed row's query as";
-  end.Try("heads first", Text("{} row % queries, not row / heads", kMixedUp), [&](const Row& row) {
+  end.Try("heads first", Text("{} row % queries, not row / group", kMixedUp), [&](const Row& row) {
     return row.band.end - row.query + (row.query * group + row.head % group) % row.queries;
   });
-  end.Try("queries first", Text("{} row / heads, not row % queries", kMixedUp),
+  end.Try("queries first", Text("{} row / group, not row % queries", kMixedUp),
           [&](const Row& row) {
             return row.band.end - row.query + (row.head % group * row.queries + row.query) / group;
           });

@@ -55,7 +55,10 @@ void GuessTableRows(Guesses& guesses) {
   const auto from_entry = [&](const Row& row, int64_t first) {
     return MisfitFromSlots(guesses.Reader(), row, [&](int64_t key) {
       const int64_t entry = first + key / page_size;
-      return entry < std::ssize(table) ? table[entry] * page_size + key % page_size : kNoKey;
+      // Padding may hold any number.
+      const int64_t page = entry < std::ssize(table) ? table[entry] : kNoKey;
+      return page >= 0 && page < problem.Slots() / page_size ? page * page_size + key % page_size
+                                                             : kNoKey;
     });
   };
   guesses.TryEach(
