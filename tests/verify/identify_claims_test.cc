@@ -54,7 +54,9 @@ TEST(IdentifyClaims, WritesNoPlanThatTheDataDoNotShow) {
 class Stranger final : public Kernel {
  public:
   Stranger(const Profile& served, Abilities abilities, int split_below = 0)
-      : emulator_(MakeEmulatedKernel(served, std::nullopt, 1)), variants_{std::move(abilities)}, split_below_(split_below) {}
+      : emulator_(MakeEmulatedKernel(served, std::nullopt, 1)),
+        variants_{std::move(abilities)},
+        split_below_(split_below) {}
 
   const std::vector<Abilities>& Variants() const override { return variants_; }
   std::vector<CallOutcome> Run(std::span<const Case> calls, CallMode mode) override {
