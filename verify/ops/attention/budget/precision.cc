@@ -154,8 +154,9 @@ Precision PrecisionOf(const Contract& contract, const AttentionProblem& problem)
     precision.weight_truncation = precision.weight_roundoff;
   }
   precision.weight_normal = weights.MinNormal() / contract.weight_scale;
+  precision.scale_for_each_value = problem.values.parts.front().HasScalesFor(ScaleReach::kRow);
   precision.rounds_top_weight =
-      contract.max_headroom != 0 ||
+      contract.max_headroom != 0 || precision.ScalesWeights() ||
       RoundTo(static_cast<float>(contract.weight_scale), weights, Rounding::kNearestEven,
               Overflow::kSaturate) != contract.weight_scale;
   precision.flushes_weights = flushes(weights);
@@ -171,7 +172,6 @@ Precision PrecisionOf(const Contract& contract, const AttentionProblem& problem)
   precision.score_scale = problem.score.scale;
   precision.softcap = problem.score.softcap;
   precision.scaled_values = problem.values.IsScaled();
-  precision.scale_for_each_value = problem.values.parts.front().HasScalesFor(ScaleReach::kRow);
   precision.out_format = problem.out_format;
   precision.has_sinks = !problem.sinks.empty();
   precision.lse_has_sink = precision.has_sinks && problem.lse_sink == LseSink::kIncluded;
