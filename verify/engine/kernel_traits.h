@@ -22,6 +22,9 @@ struct KernelTrait {
   bool doubtful = false;        // So can one that has already failed other cases.
   // If set, makes inputs on which a live kernel that has the trait must still fail.
   std::function<Case(Case)> control = {};
+
+  // Other traits only allow more, but one of the LSE also rules out what the profile says.
+  bool IsOfLse() const { return name.starts_with("lse_"); }
 };
 
 // A key, with what was measured.

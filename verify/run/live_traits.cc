@@ -49,7 +49,7 @@ class LiveTraits::Search final : public TraitSearch {
   bool Accepts(const KernelTrait& trait, const Case& call, const Contract& contract) override {
     if (owner_.declared_.IsRetracted(trait.name)) return false;
     // To declare it again would only undo it.
-    if (trait.name.starts_with("lse_") &&
+    if (trait.IsOfLse() &&
         std::ranges::count(owner_.declared_.Traits(), trait.name, &KernelTrait::name) > 0) {
       return false;
     }
@@ -143,7 +143,6 @@ DeclaredRun LiveTraits::RunAsStated(const Trial& trial, const Profile& profile,
   return {RunTrial(kernel_, trial, profile, tier_, execution), profile};
 }
 
-// Other traits only allow more, but one of the LSE also rules out what the profile says.
 void LiveTraits::RetractIfContradicted(const Trial& trial, const Profile& profile,
                                        const Execution& execution, DeclaredRun& done) {
   for (const std::string name : {"lse_base", "lse_sink"}) {

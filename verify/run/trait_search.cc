@@ -91,20 +91,19 @@ TraitExplanation TraitSearch::Explain(JudgedCall failure, const Contract& contra
     for (int round = 0; round < kMostTraitRounds && !IsCleared(failure); ++round) {
       std::vector<KernelTrait> found =
           NextTraits(failure, WithClauses(contract, ClausesOfTraits(traits)));
+      if (found.empty()) break;
       const auto rejudge_with_found = [&] {
         std::vector<KernelTrait> all = traits;
         all.insert(all.end(), found.begin(), found.end());
         return Rejudge(all);
       };
-      const auto is_of_lse = [](const KernelTrait& trait) {
-        return trait.name.starts_with("lse_");
-      };
-      if (std::ranges::any_of(found, is_of_lse) &&
-          SpoilsRows(failure.result, rejudge_with_found().result)) {
-        std::erase_if(found, is_of_lse);
+      JudgedCall next = rejudge_with_found();
+      if (SpoilsRows(failure.result, next.result) &&
+          std::erase_if(found, std::mem_fn(&KernelTrait::IsOfLse)) > 0) {
+        if (found.empty()) break;
+        next = rejudge_with_found();
       }
-      if (found.empty()) break;
-      failure = rejudge_with_found();
+      failure = std::move(next);
       traits.insert(traits.end(), found.begin(), found.end());
     }
     if (IsCleared(failure)) {
