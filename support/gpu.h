@@ -15,6 +15,14 @@ class OutOfGpuMemory : public InputError {
   using InputError::InputError;
 };
 
+struct KernelLaunch {
+  const char* kernel;
+  int64_t blocks;
+  int threads;
+  const void* argument;
+  bool urgent = false;  // Its blocks go ahead of those that other streams have waiting.
+};
+
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -25,8 +33,7 @@ class Gpu {
   virtual void Upload(std::span<const std::byte> from, std::byte* to) const = 0;
   // Waits for all earlier work.
   virtual void Fetch(const std::byte* from, std::span<std::byte> to) const = 0;
-  virtual void Launch(const char* kernel, int64_t blocks, int threads,
-                      const void* argument) const = 0;
+  virtual void Launch(const KernelLaunch& launch) const = 0;
 
   // Another stream, whose work follows all that this one has been given. Once it is let go, this
   // one's further work follows its own.

@@ -72,41 +72,52 @@ std::vector<bool> SeenPositions(const AttentionProblem& problem, const Request& 
   return seen;
 }
 
-std::vector<RowTile> RowTiles(const AttentionProblem& problem) {
+void ForEachRowTile(const AttentionProblem& problem,
+                    const std::function<void(const RowTile&)>& visit) {
   const int group = problem.heads / problem.kv_heads;
-  std::vector<RowTile> tiles;
-  tiles.reserve(problem.Rows() / kTileRows + problem.requests.size() * problem.kv_heads);
+  const bool heads_see_alike = problem.visibility.mask.heads == 1;
+  std::vector<RowTile> of_head;
   for (int64_t index = 0; index < std::ssize(problem.requests); ++index) {
     const Request& request = problem.requests[index];
     const int64_t rows = request.tokens * group;
-    const int64_t of_head = (rows + kTileRows - 1) / kTileRows;
     for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
-      if (kv_head > 0 && problem.visibility.mask.heads == 1) {  // They see what the last head's do.
-        for (int64_t i = 0; i < of_head; ++i) {
-          RowTile& tile = tiles.emplace_back(tiles.end()[-of_head]);
+      if (kv_head > 0 && heads_see_alike) {
+        for (RowTile& tile : of_head) {
           ++tile.kv_head;
-          for (int lane = 0; lane < tile.size; ++lane) tile.rows[lane] += group;
+          for (int64_t& row : tile.rows) row += group;
+          visit(tile);
         }
         continue;
       }
+      of_head.clear();
+      int64_t token = request.first_token;
+      int member = 0;
       for (int64_t first = 0; first < rows; first += kTileRows) {
         RowTile tile{.request = index,
                      .kv_head = kv_head,
                      .size = static_cast<int>(std::min<int64_t>(rows - first, kTileRows))};
         std::array<KeyRange, kTileRows> spans;
         for (int lane = 0; lane < tile.size; ++lane) {
-          const int64_t token = request.first_token + (first + lane) / group;
-          const auto member = static_cast<int>((first + lane) % group);
           const int head = kv_head * group + member;
           tile.rows[lane] = token * problem.heads + head;
-          const bool as_before = lane > 0 && member > 0 && problem.visibility.mask.heads == 1;
+          const bool as_before = lane > 0 && member > 0 && heads_see_alike;
           spans[lane] = as_before ? spans[lane - 1] : problem.visibility.Span(request, token, head);
+          if (++member < group) continue;
+          member = 0;
+          ++token;
         }
         tile.Cover(spans);
-        tiles.push_back(tile);
+        visit(tile);
+        if (heads_see_alike && problem.kv_heads > 1) of_head.push_back(tile);
       }
     }
   }
+}
+
+std::vector<RowTile> RowTiles(const AttentionProblem& problem) {
+  std::vector<RowTile> tiles;
+  tiles.reserve(problem.Rows() / kTileRows + problem.requests.size() * problem.kv_heads);
+  ForEachRowTile(problem, [&](const RowTile& tile) { tiles.push_back(tile); });
   return tiles;
 }
 

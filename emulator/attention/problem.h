@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -118,6 +119,9 @@ struct RowTile {
 
 // Covers every row once, in order of request.
 std::vector<RowTile> RowTiles(const AttentionProblem& problem);
+// The same tiles, for callers that keep few of them.
+void ForEachRowTile(const AttentionProblem& problem,
+                    const std::function<void(const RowTile&)>& visit);
 
 // The multiply-accumulates of each tile, for ForEachTask.
 std::vector<int64_t> TileCosts(const AttentionProblem& problem, std::span<const RowTile> tiles);

@@ -57,9 +57,9 @@ int cuModuleLoadData(void**, const char* code) { return code == kCode ? 0 : kInv
 int cuModuleGetFunction(const char** kernel, void*, const char* name) {
   return Answer(kernel, kernels.insert(name).first->c_str());
 }
-int cuLaunchKernel(const char* kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
-                   unsigned, unsigned, unsigned, void*, void** arguments, void**) {
-  return InContext([&] { gpu.Launch(kernel, blocks, static_cast<int>(threads), *arguments); });
+// A CUlaunchConfig starts with the grid's three sizes, and then the block's.
+int cuLaunchKernelEx(const unsigned* sizes, const char* kernel, void** arguments, void**) {
+  return InContext([&] { gpu.Launch({kernel, sizes[0], static_cast<int>(sizes[3]), *arguments}); });
 }
 
 int cuMemAllocFromPoolAsync(std::byte** start, size_t bytes, void*, void*) {

@@ -141,8 +141,8 @@ void SimulatedGpu::Fetch(const std::byte* from, std::span<std::byte> to) const {
   std::copy_n(from, to.size(), to.data());
 }
 
-void SimulatedGpu::Launch(const char* kernel, int64_t blocks, int threads,
-                          const void* argument) const {
+void SimulatedGpu::Launch(const KernelLaunch& launch) const {
+  const auto& [kernel, blocks, threads, argument, urgent] = launch;
   const SimulatedKernel& found = SimulatedKernels().at(kernel);
   if (found.threads != threads)
     throw std::logic_error(Text("{} is not for {} threads", kernel, threads));

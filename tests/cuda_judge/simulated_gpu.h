@@ -22,7 +22,7 @@ class SimulatedGpu final : public Gpu {
   void Clear(std::byte* start, size_t bytes) const override;
   void Upload(std::span<const std::byte> from, std::byte* to) const override;
   void Fetch(const std::byte* from, std::span<std::byte> to) const override;
-  void Launch(const char* kernel, int64_t blocks, int threads, const void* argument) const override;
+  void Launch(const KernelLaunch& launch) const override;
 
   std::unique_ptr<Gpu> Beside() const override { return std::make_unique<SimulatedGpu>(); }
 

@@ -1,6 +1,7 @@
 // Stands in for verify/ops/attention/cuda/device/instructions.cuh, and then takes in the kernels.
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -15,6 +16,7 @@
   static void Run##name(const Wave& wave)
 #define LASTBIT_CONSTANT inline const
 #define LASTBIT_UNROLL
+#define LASTBIT_DO_NOT_UNROLL
 
 std::map<std::string, lastbit::test::SimulatedKernel>& lastbit::test::SimulatedKernels() {
   static std::map<std::string, SimulatedKernel> kernels;
@@ -33,6 +35,17 @@ bool Register(const char* name, int threads) noexcept {
 int ThreadIndex() { return test::SimulatedThread(); }
 int BlockIndex() { return test::SimulatedBlock(); }
 void SyncBlock() { test::SimulatedBarrier(); }
+
+bool AnyInBlock(bool vote) {
+  static bool any = false;
+  any |= vote;
+  SyncBlock();
+  const bool result = any;
+  SyncBlock();
+  any = false;
+  SyncBlock();
+  return result;
+}
 
 template <typename T>
 T& Shared() {
@@ -53,7 +66,19 @@ void Store(void* to, const T& value) {
 }
 
 void Prefetch(const void*) {}
-float RoughQuotient(float dividend, float divisor) { return dividend / divisor; }
+void PrefetchNear(const void*) {}
+
+void StartCopy(void* to, const void* from, bool present) {
+  struct alignas(16) Piece {
+    std::byte bytes[16];
+  };
+  Store(to, present ? Load<Piece>(from) : Piece{});
+}
+void FinishCopies() {}
+
+float RoughInverse(float x) { return 1 / x; }
+float RoughLog2(float x) { return x < FLT_MIN ? -INFINITY : std::log2(x); }
+uint32_t CeilToUnsigned(float x) { return static_cast<uint32_t>(std::ceil(x)); }
 
 // Every lane's own.
 template <typename T>
@@ -125,6 +150,13 @@ void MultiplyAdd(T (&d)[4], const T (&a)[4], const T (&b)[2]) {
       d[i] +=
           lanes[4 * g + k % 4].a[i / 2 + k / 4 * 2] * lanes[4 * (2 * t + i % 2) + k % 4].b[k / 4];
     }
+  }
+}
+
+void MultiplyAdd(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  for (const int shift : {0, 16}) {
+    const auto half = [&](uint32_t two) { return std::bit_cast<float>(two >> shift << 16); };
+    MultiplyAdd(d, {half(a[0]), half(a[1]), half(a[2]), half(a[3])}, {half(b[0]), half(b[1])});
   }
 }
 

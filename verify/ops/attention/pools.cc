@@ -9,6 +9,10 @@ namespace {
 
 using Leans = std::array<bool, kTrends>;
 
+bool NeedsMeasuringAlone(const JudgedRow& row) {
+  return row.gain_leans || row.scale_leans || (!row.sees_zeros && row.live && row.zeros_lean);
+}
+
 class PoolJudge {
  public:
   PoolJudge(const AttentionProblem& problem, std::span<const RowTile> tiles, JudgedRows& judged)
@@ -25,6 +29,7 @@ class PoolJudge {
   }
 
   void Run(const TileJudge& judge, const Standard& standard, int threads) {
+    if (leaning_.empty() && std::ranges::none_of(rows_, NeedsMeasuringAlone)) return;
     std::vector<WantedRows> wanted;
     for (const RowTile& tile : tiles_) {
       uint32_t lanes = 0;
@@ -56,8 +61,7 @@ class PoolJudge {
   bool NeedsMeasuring(const RowTile& tile, int lane) const {
     const JudgedRow& row = rows_[tile.rows[lane]];
     if (!row.pooled) return false;
-    if (row.leans[0] || row.leans[1] || (row.live && !row.sees_zeros && row.zeros_lean))
-      return true;
+    if (NeedsMeasuringAlone(row)) return true;
     return !leaning_.empty() && std::ranges::any_of(PoolsOf(tile, lane), [&](const Pool& pool) {
       return leaning_.contains(pool);
     });
@@ -96,7 +100,7 @@ class PoolJudge {
     const int64_t index = tile.rows[lane];
     JudgedRow& row = rows_[index];
 
-    Mark(index, Test({Pool::Kind::kRow, index}, row.leans, budgets));
+    Mark(index, Test({Pool::Kind::kRow, index}, {row.gain_leans, row.scale_leans}, budgets));
     row.sees_zeros |= row.zeros_lean && budgets.front().signal > budgets.front().Allowance(-1);
     for (const Pool& pool : PoolsOf(tile, lane)) {
       const auto found = leaning_.find(pool);

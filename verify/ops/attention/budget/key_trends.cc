@@ -114,7 +114,7 @@ inline void KeyTrends::Replay(int64_t first, int count) {
     replays_.underflow.AddTrial(trial, count, weights, terms_.projected);
   }
   for (int replay = 0; replay < kReplays; ++replay)
-    replays_.AddWalk(replay, first, count, weights, terms_);
+    AddWalk(first, count, weights, terms_.projected[replay].data(), replays_.walks[replay]);
   alignas(64) float rest[kBlockElements] = {};
   const auto u = static_cast<float>(budget_.Types().out_format.UnitRoundoff());
   AddSwallowed<kTileRows, OneThread>(weights, rest, terms_.sizes, u, replays_.swallowed);

@@ -40,7 +40,8 @@ class CudaJudge final : public TileJudge {
 
   bool IsFinite(std::span<const RowTile> tiles, const Standard& standard,
                 int /*threads*/) const override {
-    Waves waves(call_, EveryRow(tiles), standard, Job::kReference);
+    const std::vector<WantedRows> all = EveryRow(tiles);
+    Waves waves(call_, all, standard, Job::kReference);
     waves.ForEach([] {});
     return std::ranges::all_of(waves.States(), HasFiniteCache);
   }
@@ -112,8 +113,8 @@ class CudaJudge final : public TileJudge {
     };
     waves.ForEach(test, execution);
     if (tests_pools) {
-      gpu_.Launch("SumPools", static_cast<int64_t>(requests) + Problem().heads, kWideThreads,
-                  &wave);
+      gpu_.Launch(
+          {"SumPools", static_cast<int64_t>(requests) + Problem().heads, kWideThreads, &wave});
       judged.fits.requests = pool_fits.Fetch();
       judged.fits.heads.assign(judged.fits.requests.begin() + static_cast<ptrdiff_t>(requests),
                                judged.fits.requests.end());
@@ -166,9 +167,10 @@ std::optional<ErrorStudy> StudyOnGpu(const Gpu& gpu, const AttentionProblem& pro
   const DeviceArray<StudiedRow> rows(gpu, tiles.size() * kTileRows);
   const DeviceArray<float> quantiles(gpu, 4);
   rows.Clear();  // Their padding is fetched too.
+  const std::vector<WantedRows> all = EveryRow(tiles);
   const auto run = [&](const AttentionProblem& own, bool keeps_reference, bool compares) {
     const DeviceCall call(gpu, own, outputs);
-    Waves waves(call, EveryRow(tiles), {contract, form, Tier::kBound}, Job::kReference);
+    Waves waves(call, all, {contract, form, Tier::kBound}, Job::kReference);
     waves.Common().study = {reference.Start(),
                             {ulps.Start(), ulps.Start() + elements},
                             rows.Start(),
@@ -177,11 +179,12 @@ std::optional<ErrorStudy> StudyOnGpu(const Gpu& gpu, const AttentionProblem& pro
     waves.ForEach([&] {
       if (keeps_reference) waves.LaunchBlockForEachSlot("KeepReference");
       if (!compares) return;
-      waves.LaunchBlockForEachSlot("RoundWeights");
-      waves.SumMeans();
+      waves.Common().rounds_weights = true;
+      waves.SumValues();
+      waves.Common().rounds_weights = false;
       waves.LaunchBlockForEachSlot("CompareWithReference");
     });
-    if (compares) gpu.Launch("FindQuantiles", 4, kWideThreads, &waves.Common());
+    if (compares) gpu.Launch({"FindQuantiles", 4, kWideThreads, &waves.Common(), true});
   };
   run(problem, true, model == nullptr);
   if (model != nullptr) run(*model, false, true);

@@ -172,7 +172,7 @@ DeviceCall::DeviceCall(const Gpu& gpu, const AttentionProblem& problem,
   for (const Part& part : call_.keys.parts)
     call_.key_steps += CeilDivide(part.width, kStepElements);
   for (const Part& part : call_.values.parts) {
-    call_.padded_width += CeilDivide(part.width, kMeanChannels) * kMeanChannels;
+    call_.padded_width += CeilDivide(part.width, kBlockChannels) * kBlockChannels;
   }
 }
 

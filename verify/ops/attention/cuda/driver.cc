@@ -24,6 +24,23 @@ struct MemoryPoolProperties {
   std::array<uint64_t, 9> unused = {};
 };
 
+// A CUlaunchAttribute. Lower numbers go first.
+struct HigherPriority {
+  int64_t attribute = 8;
+  int priority = -1;
+  std::array<int, 15> unused = {};
+};
+
+// CUlaunchConfig
+struct LaunchConfiguration {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes = 0;
+  uintptr_t stream;
+  const HigherPriority* attributes;
+  unsigned attribute_count;
+};
+
 // The device's primary context, which PyTorch uses too. It is never closed.
 class JudgeContext {
  public:
@@ -136,12 +153,17 @@ class JudgeStream : public Gpu {
     context_.CallInContext("cuStreamSynchronize", stream_);
   }
 
-  void Launch(const char* kernel, int64_t blocks, int threads,
-              const void* argument) const override {
-    if (blocks == 0) return;
-    context_.CallInContext("cuLaunchKernel", context_.Kernel(kernel), static_cast<unsigned>(blocks),
-                           1U, 1U, static_cast<unsigned>(threads), 1U, 1U, 0U, stream_, &argument,
-                           nullptr);
+  void Launch(const KernelLaunch& launch) const override {
+    if (launch.blocks == 0) return;
+    const HigherPriority priority;
+    const LaunchConfiguration configuration = {
+        .grid = {static_cast<unsigned>(launch.blocks), 1, 1},
+        .block = {static_cast<unsigned>(launch.threads), 1, 1},
+        .stream = stream_,
+        .attributes = &priority,
+        .attribute_count = launch.urgent ? 1U : 0U};
+    context_.CallInContext("cuLaunchKernelEx", &configuration, context_.Kernel(launch.kernel),
+                           &launch.argument, nullptr);
   }
 
   std::unique_ptr<Gpu> Beside() const override;

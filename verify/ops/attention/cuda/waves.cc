@@ -10,17 +10,29 @@ namespace lastbit::cuda {
 namespace {
 
 constexpr size_t kMostWaveBytes = size_t{320} << 20;
+// A study may be made at the same time as a verdict.
+constexpr size_t kMostReferenceBytes = size_t{48} << 20;
 constexpr int64_t kArrayAlignment = 256;
 
 // Long enough to be worth writing out their sums, and short enough to give every processor some.
-// The matrix unit's fp32 sums of 1024 terms stay well within kEvaluationError.
 int ChunkLength(std::span<const WantedRows> tiles, int padded_width) {
-  constexpr int64_t kAmpleWarps = 4096;
+  constexpr int64_t kAmpleBlocks = 1024;
   int64_t positions = 0;
   for (const WantedRows& wanted : tiles) positions += wanted.tile->length;
-  const int64_t even = positions * (padded_width / kMeanChannels) / kAmpleWarps;
+  const int64_t even = positions * (padded_width / kBlockChannels) / kAmpleBlocks;
   return static_cast<int>(
-      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(even, 128, 1024))));
+      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(even, 128, 2048))));
+}
+
+// Enough for every processor to measure a part of the value chains.
+int Stretches(std::span<const WantedRows> tiles, int width) {
+  constexpr int64_t kProcessors = 128;
+  constexpr int64_t kShortest = 512;
+  const int64_t blocks = std::ssize(tiles) * CeilDivide(width, kWarp);
+  if (blocks == 0 || blocks >= kProcessors) return 1;
+  int64_t longest = 1;
+  for (const WantedRows& wanted : tiles) longest = std::max(longest, wanted.tile->length);
+  return static_cast<int>(std::min(kProcessors / blocks, CeilDivide(longest, kShortest)));
 }
 
 void AddChunks(const RowTile& tile, std::span<const int64_t> split_starts, int length,
@@ -34,6 +46,10 @@ void AddChunks(const RowTile& tile, std::span<const int64_t> split_starts, int l
       chunks.push_back({0, begin, std::min(begin + length, end), begin + length >= end});
     }
   }
+}
+
+int64_t PaddedLength(const RowTile& tile) {
+  return CeilDivide(tile.length, kBlockKeys) * kBlockKeys;
 }
 
 // Its places in the wave's arrays are left at zero.
@@ -50,7 +66,7 @@ WaveTile Described(const WantedRows& wanted) {
   own.origin = static_cast<int>(tile.origin);
   own.start = static_cast<int>(tile.start);
   own.length = static_cast<int>(tile.length);
-  own.padded = static_cast<int>(CeilDivide(tile.length, kBlockKeys) * kBlockKeys);
+  own.padded = static_cast<int>(PaddedLength(tile));
   return own;
 }
 
@@ -71,34 +87,38 @@ std::string ReadingOf(const Operand& operand, const Precision& precision) {
 
 Waves::Waves(const DeviceCall& call, std::span<const WantedRows> tiles, const Standard& standard,
              Job job)
-    : call_(call), job_(job) {
+    : call_(call), tiles_(tiles), job_(job) {
   const AttentionProblem& problem = call.Problem();
   const Gpu& gpu = call.Device();
   wave_.call = call.Under(standard.form);
   wave_.precision = PrecisionOf(standard.contract, problem);
+  wave_.narrow_roundoff = static_cast<float>(wave_.precision.weight_roundoff);
+  wave_.narrow_truncation = static_cast<float>(wave_.precision.weight_truncation);
   wave_.output_rules = OutputRulesOf(problem, call.Outputs(), standard.contract);
   wave_.method = job == Job::kElements    ? MethodOf(standard.tier, standard.contract, problem)
                  : job == Job::kReference ? BudgetMethod::kWorstCase
                                           : BudgetMethod::kMeasured;
   wave_.tests_elements = job == Job::kElements;
-  keeps_partials_ = wave_.method != BudgetMethod::kWorstCase && wave_.precision.narrows_partials &&
-                    std::ranges::any_of(problem.requests, [](const Request& request) {
-                      return request.split_starts.size() > 1;
-                    });
+  knows_splits_ = wave_.precision.max_splits == 1 ||
+                  std::ranges::any_of(problem.requests, [](const Request& request) {
+                    return !request.split_starts.empty();
+                  });
+  wave_.keeps_partials =
+      wave_.method != BudgetMethod::kWorstCase && wave_.precision.narrows_partials &&
+      std::ranges::any_of(problem.requests,
+                          [](const Request& request) { return request.split_starts.size() > 1; });
 
-  std::vector<WaveTile> planned;
-  std::vector<Chunk> chunks;
-  for (size_t most = kMostWaveBytes; !room_;) {
-    Plan(tiles, most, planned, chunks);
+  wave_.chunk_length = ChunkLength(tiles, wave_.call.padded_width);
+  wave_.stretches = Stretches(tiles, wave_.call.width);
+  states_.emplace(gpu, tiles.size());
+  for (size_t most = job == Job::kReference ? kMostReferenceBytes : kMostWaveBytes; !room_;) {
+    Plan(most);
     wave_bytes_ = 0;
     int64_t summaries = 0;
     for (const Extent& extent : extents_) {
       wave_bytes_ = std::max(wave_bytes_, LayOut(extent, nullptr));
       summaries += CeilDivide(extent.tiles * kTileRows, kSummaryRows);
     }
-    tiles_.emplace(gpu, planned.size());
-    chunks_.emplace(gpu, chunks.size());
-    states_.emplace(gpu, planned.size());
     summaries_.emplace(gpu, summaries);
     const bool has_huge_tile = wave_bytes_ > most + most / 8;
     streams_ = extents_.size() > 1 && !has_huge_tile ? 2 : 1;
@@ -109,57 +129,71 @@ Waves::Waves(const DeviceCall& call, std::span<const WantedRows> tiles, const St
       most = std::min(wave_bytes_, most) / 2;
     }
   }
-  tiles_->Upload(planned);
-  chunks_->Upload(chunks);
   states_->Clear();
 }
 
-void Waves::Plan(std::span<const WantedRows> tiles, size_t most_bytes,
-                 std::vector<WaveTile>& planned, std::vector<Chunk>& chunks) {
+// Appends the tile's chunks.
+Waves::Extent Waves::Cut(const WantedRows& wanted, std::vector<Chunk>& chunks) const {
+  const RowTile& tile = *wanted.tile;
+  const int64_t before = std::ssize(chunks);
+  AddChunks(tile, call_.Problem().requests[tile.request].split_starts, wave_.chunk_length, chunks);
+  const int64_t count = std::ssize(chunks) - before;
+  const int64_t rows = tile.size;
+  return {1,
+          count,
+          PaddedLength(tile),
+          rows * PaddedLength(tile),
+          rows * count * wave_.call.padded_width,
+          rows * wave_.call.width,
+          std::popcount(wanted.lanes)};
+}
+
+void Waves::Plan(size_t most_bytes) {
   Extent costs;
   for (const auto count : kCounts) {
     Extent many;
     many.*count = kArrayAlignment;
     costs.*count = CeilDivide(static_cast<int64_t>(LayOut(many, nullptr)), kArrayAlignment);
   }
-  const int chunk_length = ChunkLength(tiles, wave_.call.padded_width);
-  planned.clear();
-  planned.reserve(tiles.size());
-  chunks.clear();
   extents_.clear();
   size_t bytes = 0;
-  for (const WantedRows& wanted : tiles) {
-    const size_t first_chunk = chunks.size();
-    AddChunks(*wanted.tile, call_.Problem().requests[wanted.tile->request].split_starts,
-              chunk_length, chunks);
-    WaveTile& tile = planned.emplace_back(Described(wanted));
-    tile.chunks = static_cast<int>(chunks.size() - first_chunk);
-    const int64_t rows = tile.size;
-    const Extent own = {1,
-                        tile.chunks,
-                        tile.padded,
-                        rows * tile.padded,
-                        rows * tile.chunks * wave_.call.padded_width,
-                        rows * wave_.call.width,
-                        std::popcount(tile.wanted)};
+  std::vector<Chunk> chunks;
+  for (const WantedRows& wanted : tiles_) {
+    chunks.clear();
+    const Extent own = Cut(wanted, chunks);
     size_t own_bytes = 0;
     for (const auto count : kCounts) own_bytes += own.*count * costs.*count;
     if (extents_.empty() || bytes + own_bytes > most_bytes) {
       extents_.emplace_back();
       bytes = 0;
     }
-    Extent& extent = extents_.back();
-    for (Chunk& chunk : std::span(chunks).subspan(first_chunk))
-      chunk.tile = static_cast<int>(extent.tiles);
-    tile.first_chunk = static_cast<int>(extent.chunks);
-    tile.first_position = static_cast<int>(extent.positions);
-    tile.first_pair = extent.pairs;
-    tile.first_partial = extent.partials;
-    tile.first_element = extent.elements;
-    tile.first_wanted = static_cast<int>(extent.wanted);
-    for (const auto count : kCounts) extent.*count += own.*count;
+    for (const auto count : kCounts) extents_.back().*count += own.*count;
     bytes += own_bytes;
   }
+}
+
+// Each wave is described just before it is launched, while the GPU works on the ones before.
+void Waves::Describe() const {
+  std::vector<WaveTile> tiles;
+  tiles.reserve(wave_.tile_count);
+  std::vector<Chunk> chunks;
+  Extent before;
+  for (const WantedRows& wanted : tiles_.subspan(wave_.first_tile, wave_.tile_count)) {
+    const Extent own = Cut(wanted, chunks);
+    for (Chunk& chunk : std::span(chunks).last(own.chunks))
+      chunk.tile = static_cast<int>(before.tiles);
+    WaveTile& tile = tiles.emplace_back(Described(wanted));
+    tile.chunks = static_cast<int>(own.chunks);
+    tile.first_chunk = static_cast<int>(before.chunks);
+    tile.first_position = static_cast<int>(before.positions);
+    tile.first_pair = before.pairs;
+    tile.first_partial = before.partials;
+    tile.first_element = before.elements;
+    tile.first_wanted = static_cast<int>(before.wanted);
+    for (const auto count : kCounts) before.*count += own.*count;
+  }
+  stream_->Upload(std::as_bytes(std::span(tiles)), reinterpret_cast<std::byte*>(wave_.tiles));
+  stream_->Upload(std::as_bytes(std::span(chunks)), reinterpret_cast<std::byte*>(wave_.chunks));
 }
 
 // Points the wave's arrays into the memory from `start` on, if that is given. Returns their size.
@@ -178,6 +212,8 @@ size_t Waves::LayOut(const Extent& extent, std::byte* start) {
   const bool flushes = wave.precision.flush_below > 0;
   const int64_t slots = extent.tiles * kTileRows;
 
+  take(wave.tiles, extent.tiles);
+  take(wave.chunks, extent.chunks);
   take(wave.tile_of_block, extent.positions / kBlockKeys);
   for (Operand* operand : {&wave.call.keys, &wave.call.values}) {
     for (Part& part : operand->parts) {
@@ -187,10 +223,12 @@ size_t Waves::LayOut(const Extent& extent, std::byte* start) {
   }
   take(wave.row_states, slots);
   take(wave.queries, slots * wave.call.key_steps * kStepElements);
-  take(wave.query_sizes, slots * wave.call.key_steps * kStepElements);
+  take(wave.query_scales, slots * wave.call.key_steps * kStepElements,
+       call_.Problem().queries.IsScaled());
   take(wave.unit_queries, slots * wave.precision.qk_width, chops);
 
   take(wave.scores, extent.pairs);
+  take(wave.exponentials, extent.pairs);
   take(wave.magnitudes, extent.pairs);
   take(wave.flushable, extent.pairs, flushes);
   take(wave.tilts, extent.pairs, wave.call.ruled);
@@ -198,12 +236,8 @@ size_t Waves::LayOut(const Extent& extent, std::byte* start) {
   take(wave.score_errors, extent.pairs, wave.call.ruled);
   take(wave.chop_reaches, extent.pairs, chops);
   take(wave.chops, extent.pairs, chops && trends);
-  take(wave.weights, extent.pairs, trends);
-  if (!trends) wave.weights = wave.scores;
-  wave.keywise = wave.magnitudes;
-  take(wave.narrow_weights, extent.pairs);
+  for (uint16_t*& classes : wave.classes) take(classes, extent.pairs, ties);
   take(wave.tied, extent.pairs, ties);
-  take(wave.tilted, extent.pairs, ties);
   take(wave.key_errors, extent.pairs, measured);
   for (int i = 0; i < std::ssize(wave.projected); ++i)
     take(wave.projected[i], extent.pairs, trends || (measured && i < 2));
@@ -211,9 +245,14 @@ size_t Waves::LayOut(const Extent& extent, std::byte* start) {
   take(wave.chunk_means, extent.partials);
   const std::array sizes = {budgets, budgets, ties, ties, budgets && flushes};
   for (size_t i = 0; i < sizes.size(); ++i) take(wave.chunk_sizes[i], extent.partials, sizes[i]);
-  take(wave.chunk_weights, extent.chunks * kTileRows, keeps_partials_);
+  take(wave.chunk_errors, extent.chunks * kTileRows);
+  take(wave.chunk_weights, extent.chunks * kTileRows, wave.keeps_partials);
 
-  for (double*& sums : wave.sums) take(sums, extent.elements, budgets);
+  take(wave.means, extent.elements, budgets);
+  for (size_t i = 0; i < sizes.size(); ++i) take(wave.sizes[i], extent.elements, sizes[i]);
+  take(wave.split_totals, extent.elements, budgets && knows_splits_);
+  take(wave.split_spreads, extent.elements, budgets && knows_splits_);
+  take(wave.stretch_sums, 2 * extent.elements * wave.stretches, measured);
   take(wave.chains, extent.elements, measured);
   take(wave.allowances, extent.elements, budgets);
   take(wave.errors, extent.elements, budgets);
@@ -228,8 +267,6 @@ size_t Waves::LayOut(const Extent& extent, std::byte* start) {
 void Waves::ForEach(const std::function<void()>& finish, const Execution& execution) {
   // The host runs no further ahead than this, so that it can report progress and be interrupted.
   constexpr size_t kWavesAhead = 32;
-  wave_.tiles = tiles_->Start();
-  wave_.chunks = chunks_->Start();
   wave_.tile_states = states_->Start();
   wave_.summaries = summaries_->Start();
   const std::unique_ptr<Gpu> beside = streams_ > 1 ? call_.Device().Beside() : nullptr;
@@ -247,18 +284,21 @@ void Waves::ForEach(const std::function<void()>& finish, const Execution& execut
     wave_.chunk_count = static_cast<int>(extent.chunks);
     wave_.positions = static_cast<int>(extent.positions);
     wanted_ = extent.wanted;
+    Describe();
     Weigh();
-    SumMeans();
+    SumValues();
+    Launch("FinishRows", CeilDivide(Slots(), kWarp), kWarp);
     finish();
     wave_.first_tile += extent.tiles;
-    wave_.tiles += extent.tiles;
     wave_.tile_states += extent.tiles;
-    wave_.chunks += extent.chunks;
   }
 }
 
 void Waves::Launch(const std::string& kernel, int64_t blocks, int threads) const {
-  stream_->Launch(kernel.c_str(), blocks, threads, &wave_);
+  // The short kernels go first, so that a long one is ready when the other stream's runs out.
+  const bool is_long =
+      kernel.starts_with("Score") || kernel.starts_with("Weigh") || kernel.starts_with("SumValues");
+  stream_->Launch({kernel.c_str(), blocks, threads, &wave_, !is_long || job_ == Job::kReference});
 }
 
 void Waves::LaunchBlockForEachSlot(const char* kernel, int threads) const {
@@ -272,33 +312,33 @@ void Waves::LaunchWarpForEachSlot(const char* kernel) const {
 void Waves::Weigh() const {
   Launch("LocateKeys", wave_.chunk_count);
   LaunchWarpForEachSlot("ReadQueries");
-  Launch("Score" + ReadingOf(wave_.call.keys, wave_.precision),
+  const std::string reading = ReadingOf(wave_.call.keys, wave_.precision);
+  Launch("Score" + (reading == ReadingOf(wave_.call.queries, wave_.precision) ? reading : "Any"),
          CeilDivide(wave_.positions, kThreads));
   Launch("StartRows", CeilDivide(Slots(), kWarp), kWarp);
   if (wave_.chop_reaches != nullptr) Launch("MeasureChops", wave_.positions / kWarp, kTileThreads);
   if (wave_.call.ruled || wave_.call.mask.entries != nullptr) LaunchBlockForEachSlot("ApplyRules");
-  const bool plain = wave_.method != BudgetMethod::kMeasured && !wave_.call.ruled &&
-                     !wave_.precision.ScalesWeights();
-  LaunchBlockForEachSlot(plain ? "WeighPlain" : "WeighAny");
+  const bool plain = wave_.method != BudgetMethod::kMeasured && !wave_.call.ruled;
+  LaunchBlockForEachSlot(plain ? "WeighPlain" : "WeighAny", kRowThreads);
+  Launch("SetTops", CeilDivide(Slots(), kWarp), kWarp);
 }
 
-void Waves::SumMeans() const {
-  const int64_t warps = int64_t{wave_.chunk_count} * wave_.call.padded_width / kMeanChannels;
-  Launch("Means" + ReadingOf(wave_.call.values, wave_.precision),
-         CeilDivide(warps * kWarp, kThreads));
+void Waves::SumValues() const {
+  Launch("SumValues" + ReadingOf(wave_.call.values, wave_.precision),
+         int64_t{wave_.chunk_count} * wave_.call.padded_width / kBlockChannels, kValueThreads);
 }
 
 void Waves::FindAllowances() const {
-  const int64_t warps = int64_t{wave_.chunk_count} * wave_.call.padded_width / kSizeChannels;
-  Launch("Sizes" + ReadingOf(wave_.call.values, wave_.precision),
-         CeilDivide(warps * kWarp, kThreads));
-  if (keeps_partials_)
+  if (wave_.keeps_partials)
     Launch("SumChunkWeights", int64_t{wave_.chunk_count} * kTileThreads / kThreads);
-  Launch("FinishRows", CeilDivide(Slots(), kWarp), kWarp);
   if (wave_.method == BudgetMethod::kMeasured) {
-    Launch("MeasureChains", wave_.tile_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
+    const int64_t blocks = wave_.tile_count * CeilDivide(wave_.call.width, kWarp);
+    Launch("MeasureProducts", blocks * wave_.stretches, kTileThreads);
+    Launch("MeasureLosses", blocks * wave_.stretches, kTileThreads);
+    Launch("SetChains", blocks, kTileThreads);
   }
-  LaunchBlockForEachSlot("FindAllowances");
+  Launch("FindAllowances",
+         Slots() * CeilDivide(wave_.call.width, kBlockChannels) * kWarp / kThreads);
 }
 
 void Waves::TestSizes() const {
@@ -307,8 +347,8 @@ void Waves::TestSizes() const {
 }
 
 std::vector<RowTrendBudgets> Waves::BudgetTrends() const {
-  Launch("SumProbes", wave_.tile_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
-  LaunchWarpForEachSlot("NormalizeProbes");
+  Launch("SumProbes", wave_.chunk_count * CeilDivide(wave_.call.width, kWarp), kTileThreads);
+  LaunchBlockForEachSlot("NormalizeProbes", kWideThreads);
   Launch("ProjectOnProbes", wave_.positions / kWarp, kTileThreads);
   LaunchBlockForEachSlot("BudgetTrends", kTrendThreads);
   std::vector<RowTrendBudgets> budgets(wanted_);

@@ -15,7 +15,7 @@ enum class Job { kReference, kElements, kSizes, kTrends };
 
 class Waves {
  public:
-  // Throws OutOfGpuMemory if not even one tile at a time fits.
+  // `call` and `tiles` must outlive it. Throws OutOfGpuMemory if not even one tile at a time fits.
   Waves(const DeviceCall& call, std::span<const WantedRows> tiles, const Standard& standard,
         Job job);
 
@@ -26,7 +26,7 @@ class Waves {
   void ForEach(const std::function<void()>& finish, const Execution& execution = {});
 
   // These act on the present wave.
-  void SumMeans() const;
+  void SumValues() const;
   void FindAllowances() const;
   void TestSizes() const;
   std::vector<RowTrendBudgets> BudgetTrends() const;
@@ -53,16 +53,18 @@ class Waves {
                                          &Extent::pairs, &Extent::partials, &Extent::elements,
                                          &Extent::wanted};
 
-  void Plan(std::span<const WantedRows> tiles, size_t most_bytes, std::vector<WaveTile>& planned,
-            std::vector<Chunk>& chunks);
+  Extent Cut(const WantedRows& wanted, std::vector<Chunk>& chunks) const;
+  void Plan(size_t most_bytes);
+  void Describe() const;
   size_t LayOut(const Extent& extent, std::byte* start);
   void Weigh() const;
   void Launch(const std::string& kernel, int64_t blocks, int threads = kThreads) const;
   int64_t Slots() const { return int64_t{wave_.tile_count} * kTileRows; }
 
   const DeviceCall& call_;
+  std::span<const WantedRows> tiles_;
   Job job_;
-  bool keeps_partials_ = false;
+  bool knows_splits_ = false;  // Of any request.
   Wave wave_;
   std::vector<Extent> extents_;
   int64_t wanted_ = 0;           // In the present wave.
@@ -71,8 +73,6 @@ class Waves {
   size_t streams_ = 1;
   size_t wave_bytes_ = 0;
   std::optional<DeviceArray<std::byte>> room_;
-  std::optional<DeviceArray<WaveTile>> tiles_;
-  std::optional<DeviceArray<Chunk>> chunks_;
   std::optional<DeviceArray<TileState>> states_;
   std::optional<DeviceArray<Summary>> summaries_;
 };

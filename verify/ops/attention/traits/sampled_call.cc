@@ -10,12 +10,10 @@ namespace {
 
 constexpr int64_t kSampledKeys = 8192;
 
-CallTiles AllTiles(const Case& call, const Contract& contract) {
-  CallTiles all{ResolveAttention(call, contract.conventions), {}, {}};
-  all.outputs = ResolveOutputs(call, all.problem);
-  all.tiles = RowTiles(all.problem);
-  std::erase_if(all.tiles, [](const RowTile& tile) { return tile.length == 0; });
-  return all;
+CallTiles WithoutTiles(const Case& call, const Contract& contract) {
+  CallTiles resolved{ResolveAttention(call, contract.conventions), {}, {}};
+  resolved.outputs = ResolveOutputs(call, resolved.problem);
+  return resolved;
 }
 
 }  // namespace
@@ -23,7 +21,9 @@ CallTiles AllTiles(const Case& call, const Contract& contract) {
 std::shared_ptr<const CallTiles> TellingTiles(const Case& call, const Contract& contract,
                                               std::span<const float> row_ratios, int rows) {
   constexpr double kTellingLength = 256;
-  CallTiles all = AllTiles(call, contract);
+  CallTiles all = WithoutTiles(call, contract);
+  all.tiles = RowTiles(all.problem);
+  std::erase_if(all.tiles, [](const RowTile& tile) { return tile.length == 0; });
   const auto dullness = [&](const RowTile& tile) {
     const auto passed = [&](int64_t row) { return row_ratios[row] <= 1; };
     return std::pair(
@@ -44,18 +44,23 @@ std::shared_ptr<const CallTiles> TellingTiles(const Case& call, const Contract& 
 std::shared_ptr<const CallTiles> SpreadTiles(const Case& call, const Contract& contract) {
   constexpr int64_t kShare = 32;
   constexpr int64_t kMostTiles = 64;
-  CallTiles all = AllTiles(call, contract);
+  CallTiles some = WithoutTiles(call, contract);
+  int64_t with_keys = 0;
   int64_t total = 0;
-  for (const RowTile& tile : all.tiles) total += tile.length;
+  ForEachRowTile(some.problem, [&](const RowTile& tile) {
+    with_keys += tile.length > 0 ? 1 : 0;
+    total += tile.length;
+  });
   const int64_t affordable =
-      std::ssize(all.tiles) * std::max(kSampledKeys, total / kShare) / std::max<int64_t>(total, 1);
-  std::vector<RowTile> chosen;
-  for (const int64_t i :
-       Spread(std::ssize(all.tiles), std::clamp<int64_t>(affordable, 1, kMostTiles))) {
-    chosen.push_back(all.tiles[i]);
-  }
-  all.tiles = std::move(chosen);
-  return std::make_shared<CallTiles>(std::move(all));
+      with_keys * std::max(kSampledKeys, total / kShare) / std::max<int64_t>(total, 1);
+  const std::vector<int64_t> chosen =
+      Spread(with_keys, std::clamp<int64_t>(affordable, 1, kMostTiles));
+  int64_t index = 0;
+  ForEachRowTile(some.problem, [&](const RowTile& tile) {
+    // The last tile with keys is the last that is chosen.
+    if (tile.length > 0 && index++ == chosen[some.tiles.size()]) some.tiles.push_back(tile);
+  });
+  return std::make_shared<CallTiles>(std::move(some));
 }
 
 SampledCall::SampledCall(std::shared_ptr<const CallTiles> call, const QueryForm& query,

@@ -145,20 +145,18 @@ inline RowCheck CheckSize(const SizeTest& test) {
   return test.error <= test.allowance ? RowCheck() : RowCheck::Of(0, test.error, 0, test.allowance);
 }
 
-// What the later tests need to know of a row.
+// What the later tests need to know of a row. It takes one byte, since a GPU sends back them all.
 struct JudgedRow {
-  bool live = false;
-  bool sees_zeros = false;
-  bool pooled = false;  // It has a weight in the tests of gain and scale.
-  bool zeros_lean = false;
-  std::array<bool, kTrends> leans = {};
+  bool live : 1 = false;
+  bool sees_zeros : 1 = false;
+  bool pooled : 1 = false;  // It has a weight in the tests of gain and scale.
+  bool zeros_lean : 1 = false;
+  bool gain_leans : 1 = false;
+  bool scale_leans : 1 = false;
 
   static JudgedRow Of(const OutputCheck& outputs, const RowTrends& trends) {
-    return {outputs.live,
-            outputs.sees_zeros,
-            trends.weight != 0,
-            trends.zeros_lean,
-            {trends.fits[0].Leans(), trends.fits[1].Leans()}};
+    return {outputs.live,      outputs.sees_zeros,     trends.weight != 0,
+            trends.zeros_lean, trends.fits[0].Leans(), trends.fits[1].Leans()};
   }
 };
 

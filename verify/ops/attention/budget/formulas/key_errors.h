@@ -17,14 +17,22 @@ inline constexpr double kScaleError = 7 * kU32;
 // A difference of scores rounds once, and twice more on its way to base 2.
 inline constexpr double kDifferenceError = 3 * kU32;
 
-struct ScoreError {
-  double accumulation;  // The part from summing q.k.
-  double total;         // delta
+// The formulas for one key take a `Real`. It is double, or float where the GPU finds that every
+// term is small.
+template <typename Real>
+inline constexpr Real kLargestOf = sizeof(Real) == sizeof(float) ? FLT_MAX : DBL_MAX;
+
+template <typename Real>
+struct ScoreErrorIn {
+  Real accumulation;  // The part from summing q.k.
+  Real total;         // delta
 };
+using ScoreError = ScoreErrorIn<double>;
 
 // `magnitude` is T = |sm_scale| * sum |q||k|.
-inline ScoreError PlainScoreError(double accumulation, float magnitude) {
-  return {accumulation, accumulation + kScaleError * magnitude};
+template <typename Real>
+inline ScoreErrorIn<Real> PlainScoreError(Real accumulation, float magnitude) {
+  return {accumulation, accumulation + Real{kScaleError} * magnitude};
 }
 
 // The error of the scaled dot product passes through the cap, and the later steps add their own.
@@ -42,21 +50,26 @@ struct KeyError {
   float underflow;  // x: lost in truncating, or in rounding a subnormal weight.
 };
 
-inline KeyError NarrowKeyError(double weight, double epsilon, double shift, double underflow) {
-  const double counted = weight + shift >= kNegligibleWeight ? 1 : 0;
+template <typename Real>
+inline KeyError NarrowKeyError(Real weight, Real epsilon, Real shift, Real underflow) {
+  const Real counted = weight + shift >= Real{kNegligibleWeight} ? 1 : 0;
   return {static_cast<float>(counted * weight), static_cast<float>(epsilon),
           static_cast<float>(counted * shift), static_cast<float>(counted * underflow)};
 }
 
 // c = p (e^epsilon - 1). Up to epsilon = 1 that is at most the first, and beyond it the second.
-inline double SmallShift(double weight, double epsilon) { return weight * epsilon * (1 + epsilon); }
+template <typename Real>
+inline Real SmallShift(Real weight, Real epsilon) {
+  return weight * epsilon * (1 + epsilon);
+}
 inline double LargeShift(double score, double key_lse, double epsilon) {
   return std::exp(score - key_lse + epsilon);
 }
 
 // At least e^epsilon.
-inline double WeightGrowth(double epsilon) {
-  return epsilon > 1 ? DBL_MAX : 1 + epsilon * (1 + epsilon);
+template <typename Real>
+inline Real WeightGrowth(Real epsilon) {
+  return epsilon > 1 ? kLargestOf<Real> : 1 + epsilon * (1 + epsilon);
 }
 
 // A key's factor in U. `rounded` is 1 + u_w.
@@ -65,15 +78,29 @@ inline float KeywiseError(float rounded, float shift, float underflow) {
 }
 
 // p (the key's tilt - the row's mean tilt)
-inline float TimesTiltGap(float weight, double tilt, double mean) {
-  return weight * static_cast<float>(Larger<double>(tilt - mean, -FLT_MAX));
+template <typename Real>
+inline float TimesTiltGap(float weight, Real tilt, Real mean) {
+  return weight * Larger(static_cast<float>(tilt - mean), -FLT_MAX);
 }
 
 // What the keys of a row share. The formulas for one key select between values that are already
 // computed, so that loops over the lanes vectorise.
-template <int kLanes>
+template <int kLanes, typename Real = double>
 class KeyRules {
  public:
+  // Rules are set as doubles, and may then be narrowed.
+  void Narrow(int lane, const KeyRules<kLanes>& wide) {
+    half_sum_error_[lane] = static_cast<Real>(wide.half_sum_error_[lane]);
+    wide_share_[lane] = static_cast<Real>(wide.wide_share_[lane]);
+    fixed_score_error_[lane] = static_cast<Real>(wide.fixed_score_error_[lane]);
+    per_magnitude_[lane] = static_cast<Real>(wide.per_magnitude_[lane]);
+    fixed_exponent_error_[lane] = static_cast<Real>(wide.fixed_exponent_error_[lane]);
+    top_[lane] = static_cast<Real>(wide.top_[lane]);
+    top_weight_[lane] = static_cast<Real>(wide.top_weight_[lane]);
+    subnormal_below_[lane] = static_cast<Real>(wide.subnormal_below_[lane]);
+    subnormal_loss_[lane] = static_cast<Real>(wide.subnormal_loss_[lane]);
+  }
+
   // `query` and `key` are the largest elements.
   void SetArithmetic(int lane, const Precision& precision, const RowArithmetic& row, double query,
                      double key) {
@@ -116,7 +143,7 @@ class KeyRules {
 
   // kappa_s (T + |x|) / 2, since no partial sum exceeds (sum |q||k| + |q.k|) / 2. Not finite if the
   // row does not see the key.
-  double WorstAccumulation(int lane, float magnitude, float flushable, double scaled) const {
+  Real WorstAccumulation(int lane, float magnitude, float flushable, Real scaled) const {
     return half_sum_error_[lane] * (magnitude + std::fabs(scaled)) + fixed_score_error_[lane] +
            flushable;
   }
@@ -131,19 +158,19 @@ class KeyRules {
   //   epsilon = delta + rho u G + 3u (t - s + delta + Lambda) + (6u G + 8u Lambda) + (f + 1) e
   //
   // Assumes that no running maximum is above t, which the contract's `max_headroom` promises.
-  double ExponentError(int lane, double score, double delta) const {
-    const double size = Larger(std::fabs(score) + delta, std::fabs(top_[lane]));
-    const double error = delta + per_magnitude_[lane] * size + fixed_exponent_error_[lane] +
-                         kDifferenceError * (top_[lane] - score + delta);
-    return score >= -DBL_MAX ? error : 0;
+  Real ExponentError(int lane, Real score, Real delta) const {
+    const Real size = Larger(std::fabs(score) + delta, std::fabs(top_[lane]));
+    const Real error = delta + per_magnitude_[lane] * size + fixed_exponent_error_[lane] +
+                       Real{kDifferenceError} * (top_[lane] - score + delta);
+    return score >= -kLargestOf<Real> ? error : 0;
   }
 
   // x: what truncating a weight loses, and rounding it to a subnormal number.
-  double Underflow(int lane, double weight, double shift, double epsilon, double truncation) const {
-    const double highest = weight + shift;
-    const double growth = WeightGrowth(epsilon);
-    const double lost = Smaller(highest, subnormal_loss_[lane] * growth);
-    const double subnormal = weight - shift < subnormal_below_[lane] * growth ? lost : 0;
+  Real Underflow(int lane, Real weight, Real shift, Real epsilon, Real truncation) const {
+    const Real highest = weight + shift;
+    const Real growth = WeightGrowth(epsilon);
+    const Real lost = Smaller(highest, subnormal_loss_[lane] * growth);
+    const Real subnormal = weight - shift < subnormal_below_[lane] * growth ? lost : 0;
     return subnormal + (truncation > 0 ? truncation * highest : 0);
   }
 
@@ -159,7 +186,7 @@ class KeyRules {
     if (!(scale > 0 && scale < 1)) return;
     const double weight = key.weight;
     const double below =
-        precision.weight_normal * top_weight_[lane] / scale * WeightGrowth(key.exponent);
+        precision.weight_normal * top_weight_[lane] / scale * WeightGrowth<double>(key.exponent);
     if (!(weight - key.shift < below)) return;
     const double roundoff = precision.weight_roundoff + precision.weight_truncation;
     const double lost = std::min(weight + key.shift, roundoff * below);
@@ -169,16 +196,19 @@ class KeyRules {
   }
 
  private:
-  std::array<double, kLanes> half_sum_error_ = {};
-  std::array<double, kLanes> wide_share_ =
-      {};  // Of the worst case, what the units of more than 13 bits have.
-  std::array<double, kLanes> fixed_score_error_ = {};
-  std::array<double, kLanes> per_magnitude_ = {};
-  std::array<double, kLanes> fixed_exponent_error_ = {};
-  std::array<double, kLanes> top_ = {};
-  std::array<double, kLanes> top_weight_ = {};
-  std::array<double, kLanes> subnormal_below_ = {};
-  std::array<double, kLanes> subnormal_loss_ = {};
+  template <int, typename>
+  friend class KeyRules;
+
+  std::array<Real, kLanes> half_sum_error_ = {};
+  // Of the worst case, what the units of more than 13 bits have.
+  std::array<Real, kLanes> wide_share_ = {};
+  std::array<Real, kLanes> fixed_score_error_ = {};
+  std::array<Real, kLanes> per_magnitude_ = {};
+  std::array<Real, kLanes> fixed_exponent_error_ = {};
+  std::array<Real, kLanes> top_ = {};
+  std::array<Real, kLanes> top_weight_ = {};
+  std::array<Real, kLanes> subnormal_below_ = {};
+  std::array<Real, kLanes> subnormal_loss_ = {};
 };
 
 }  // namespace lastbit

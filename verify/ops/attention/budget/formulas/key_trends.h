@@ -129,18 +129,19 @@ struct KeyReplays {
   UnderflowReplay<kLanes> underflow;
   Swallowed<kLanes> swallowed = {};
   std::array<PartialSums<kLanes>, kReplays> walks;  // Of p g.
-
-  // For the block of `count` keys from `first` on.
-  void AddWalk(int replay, int64_t first, int count, const float* weights,
-               const BlockTerms<kLanes>& block) {
-    for (int key = 0; key < count; key += kRunLength) {
-      walks[replay].AddRun((first + key) / kRunLength, [&](int k, int lane) {
-        const int at = (key + k) * kLanes + lane;
-        return weights[at] * block.projected[replay][at];
-      });
-    }
-  }
 };
+
+// Adds p g for the block of `count` keys from `first` on.
+template <int kLanes>
+inline void AddWalk(int64_t first, int count, const float* weights, const float* projected,
+                    PartialSums<kLanes>& walk) {
+  for (int key = 0; key < count; key += kRunLength) {
+    walk.AddRun((first + key) / kRunLength, [&](int k, int lane) {
+      const int at = (key + k) * kLanes + lane;
+      return weights[at] * projected[at];
+    });
+  }
+}
 
 // On a long row, most of a key's g is the sum of unrelated channels, with which no bias of its
 // weight can line up. What can is the variance of g beyond what unrelated channels give, and each

@@ -53,6 +53,29 @@ class PartialSums {
     }
   }
 
+  // Adds the terms of `later`, which come after a whole number of turns.
+  void Append(const PartialSums& later) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int way = 0; way < kWays; ++way) {
+        by_term_[way][lane] += later.by_term_[way][lane];
+        by_run_[way][lane] += later.by_run_[way][lane];
+      }
+      // Its best run from the start is all of it, less its worst run to the end.
+      const float total = later.total_[lane];
+      const float rise = rising_[lane] + (total + later.falling_[lane]);
+      const float drop = falling_[lane] + (later.rising_[lane] - total);
+      rise_[lane] = Larger(Larger(rise, later.rise_[lane]), rise_[lane]);
+      drop_[lane] = Larger(Larger(drop, later.drop_[lane]), drop_[lane]);
+      rising_[lane] = Larger(rising_[lane] + total, later.rising_[lane]);
+      falling_[lane] = Larger(falling_[lane] - total, later.falling_[lane]);
+      total_[lane] += total;
+      travel_[lane] += later.travel_[lane];
+      peaks_[lane] += later.peaks_[lane];
+      peak_[lane] = Larger(later.peak_[lane], peak_[lane]);
+      squares_[lane] += later.squares_[lane];
+    }
+  }
+
   float Total(int lane) const { return total_[lane]; }
   float OfWay(int way, int lane) const { return by_term_[way][lane]; }
   // The largest positive partial sum, and the size of the largest negative one.

@@ -30,8 +30,8 @@ inline int TieClass(double value, const Format& format) {
 // The same, in fewer instructions. `value` is normal.
 inline int TieClass(float value, const Format& format) {
   const int bits = TieClassBits(format);
-  const uint32_t rounded = (std::bit_cast<uint32_t>(value) >> (22 - bits)) + 1;
-  return static_cast<int>(rounded >> 1 & ((1U << bits) - 1));
+  const uint32_t rounded = std::bit_cast<uint32_t>(value) + (1U << (22 - bits));
+  return static_cast<int>(rounded >> (23 - bits) & ((1U << bits) - 1));
 }
 
 // A weight is rounded as exp(score - some maximum). Keys are classed three times: by score, for

@@ -8,14 +8,19 @@
       const __grid_constant__ Wave wave)
 #define LASTBIT_CONSTANT __constant__
 #define LASTBIT_UNROLL _Pragma("unroll")
+#define LASTBIT_DO_NOT_UNROLL _Pragma("unroll 1")
 
 namespace lastbit::cuda {
 
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
-inline int ThreadIndex() { return threadIdx.x; }
-inline int BlockIndex() { return blockIdx.x; }
-inline void SyncBlock() { __syncthreads(); }
+// The masks tell the compiler that these are not negative, which makes dividing them a shift.
+inline int ThreadIndex() { return threadIdx.x & 0x3FF; }
+inline int BlockIndex() { return blockIdx.x & 0x7FFFFFFF; }
+// Warps may come to it at different places in the code.
+inline void SyncBlock() { asm volatile("bar.sync 0;" : : : "memory"); }
+// It is also a barrier.
+inline bool AnyInBlock(bool vote) { return __syncthreads_or(vote) != 0; }
 inline void SyncWarp() { __syncwarp(); }
 
 // A block has one of each type, which starts out undefined.
@@ -39,8 +44,31 @@ void Store(void* to, const T& value) {
 // Into the second-level cache.
 inline void Prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
-// Within 2 ulp, for a divisor under 2^126.
-inline float RoughQuotient(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+// Into the processor's own.
+inline void PrefetchNear(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" : : "l"(from));
+}
+
+// Starts to copy 16 bytes from global to shared memory, or zeros if they are not `present`.
+inline void StartCopy(void* to, const void* from, bool present) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(address), "l"(from), "r"(present ? 16 : 0)
+               : "memory");
+}
+// Waits for the thread's own.
+inline void FinishCopies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+// These two are within 2^-22 or 2 ulp, and take subnormal numbers for zeros.
+inline float RoughInverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float RoughLog2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 template <typename T>
 T Shuffle(T value, int lane) {
@@ -54,6 +82,7 @@ T Shuffle(T value, int lane) {
 inline uint32_t Ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 inline uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
+inline uint32_t CeilToUnsigned(float x) { return __float2uint_ru(x); }
 inline uint32_t LargerHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 
 inline void AtomicAdd(uint32_t* to, uint32_t value) { atomicAdd(to, value); }
@@ -106,6 +135,15 @@ inline void MultiplyAdd(float (&d)[4], const float (&a)[4], const float (&b)[2])
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+// The same with two bf16 numbers in the place of each operand, and so for 16 by 16 times 16 by 8.
+inline void MultiplyAdd(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 }  // namespace lastbit::cuda

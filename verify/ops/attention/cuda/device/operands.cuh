@@ -9,16 +9,24 @@ inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }
 inline uint32_t SizeBits(float value) { return BitsOf(value) & 0x7FFFFFFF; }
 inline float FloatOf(uint32_t bits) { return std::bit_cast<float>(bits); }
 
-// A magnitude is rounded up to TF32, so that a sum of their products can only grow.
-inline float Tf32Above(float size) { return FloatOf((BitsOf(size) + 0x1FFF) & 0xFFFFE000); }
-inline float NearestTf32(float value) { return FloatOf((BitsOf(value) + 0x1000) & 0xFFFFE000); }
+// These are for the matrix unit, which drops the low 13 bits. A magnitude is rounded up, so that a
+// sum of their products can only grow.
+inline float Tf32Above(float size) { return FloatOf(BitsOf(size) + 0x1FFF); }
+inline float NearestTf32(float value) { return FloatOf(BitsOf(value) + 0x1000); }
+
+// Of numbers that are not negative. Most divisors are powers of two.
+inline int64_t Quotient(int64_t dividend, int64_t divisor) {
+  const auto low = static_cast<uint32_t>(divisor);
+  if (low == divisor && (low & (low - 1)) == 0) return dividend >> (31 - std::countl_zero(low));
+  return dividend / divisor;
+}
 
 inline const uint8_t* RowAt(const StoredRows& stored, int64_t index) {
   const bool is_own = index < stored.own_rows;
   const StoredRows::Tensor& tensor = is_own ? stored.own : stored.rest;
   if (!is_own) index -= stored.own_rows;
-  const int64_t slot = index / tensor.heads;
-  const int64_t outer = slot / tensor.inner;
+  const int64_t slot = Quotient(index, tensor.heads);
+  const int64_t outer = Quotient(slot, tensor.inner);
   return tensor.base + (index - slot * tensor.heads) * tensor.head_bytes +
          outer * tensor.outer_bytes + (slot - outer * tensor.inner) * tensor.inner_bytes;
 }
@@ -79,7 +87,10 @@ inline Scaled Dequantized(const Operand& operand, const Part& part, const Scaled
 }
 
 inline Scaled StoredAt(const Part& part, const Cursor& cursor, int i) {
-  return {ValueOf(CodeAt(cursor.row, part.codes.bits, i), part.codes), ScaleOf(part, cursor, i)};
+  const uint32_t code = part.aligned && part.codes.bits == 16
+                            ? Load<uint16_t>(cursor.row + 2 * i)
+                            : CodeAt(cursor.row, part.codes.bits, i);
+  return {ValueOf(code, part.codes), ScaleOf(part, cursor, i)};
 }
 
 // One row of the queries or the outputs.
@@ -89,6 +100,13 @@ class WholeRow {
       : operand_(operand),
         first_(CursorOfRow(operand.parts[0], index)),
         second_(operand.count > 1 ? CursorOfRow(operand.parts[1], index) : first_) {}
+
+  // The warp's lanes share out the first part.
+  void Prefetch() const {
+    const Part& part = operand_.parts[0];
+    for (int byte = 32 * Lane(); byte < part.width * part.codes.bits / 8; byte += 32 * kWarp)
+      PrefetchNear(first_.row + byte);
+  }
 
   Scaled operator[](int i) const {
     const int width = operand_.parts[0].width;
@@ -120,6 +138,7 @@ class Run {
   Run() = default;
   Run(const Operand&, const Part& part, const Cursor& cursor, int offset)
       : words_(offset < part.width ? Load<Words>(cursor.row + 2 * offset) : Words{}) {}
+  explicit Run(const uint8_t* copied) : words_(*reinterpret_cast<const Words*>(copied)) {}
 
   float Value(int i) const {
     const uint32_t word = words_.at[i / 2];
@@ -128,7 +147,11 @@ class Run {
   }
   double Exact(int i) const { return Value(i); }
   // TF32 holds every 16-bit number.
-  float Size(int i) const { return FloatOf(SizeBits(Value(i))); }
+  float Size(int i) const {
+    const bool low_bf16 = kReading == Reading::kBf16 && i % 2 == 0;
+    return FloatOf(low_bf16 ? (TwoCodes(i) & 0x7FFF7FFF) << 16 : SizeBits(Value(i)));
+  }
+  float Square(int i) const { return Tf32Above(Value(i) * Value(i)); }
   float Nearest(int i) const { return Value(i); }
   uint32_t TwoCodes(int i) const { return words_.at[i / 2]; }
 
@@ -167,6 +190,7 @@ class Run<Reading::kAny, kCount> {
   float Value(int i) const { return elements_[i] * scale_; }
   double Exact(int i) const { return double{elements_[i]} * scale_; }
   float Size(int i) const { return Tf32Above(FloatOf(SizeBits(Value(i)))); }
+  float Square(int i) const { return Tf32Above(Value(i) * Value(i)); }
   float Nearest(int i) const { return NearestTf32(Value(i)); }
 
  private:

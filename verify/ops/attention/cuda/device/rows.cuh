@@ -65,12 +65,29 @@ class WaveRow : public RowAllowances {
   int Width() const { return wave_.call.width; }
   ChannelSums At(int channel) const {
     const int64_t i = first_ + channel;
-    const auto& sums = wave_.sums;
-    return {sums[0][i], sums[1][i], sums[2][i],
-            sums[3][i], sums[4][i], sums[5][i],
-            sums[6][i], sums[7][i], wave_.chains != nullptr ? &wave_.chains[i] : nullptr};
+    float sizes[5];
+    LASTBIT_UNROLL
+    for (int k = 0; k < 5; ++k) sizes[k] = wave_.sizes[k] != nullptr ? wave_.sizes[k][i] : 0;
+    ChannelSums sums = Unsplit(channel, wave_.means[i], sizes);
+    if (Sums().splits_known) {
+      sums.split_total = wave_.split_totals[i];
+      sums.split_spread = wave_.split_spreads[i];
+    }
+    return sums;
   }
-  double Out(int channel) const { return Reference(wave_.sums[0][first_ + channel]); }
+  // As if the splits were not known. `sizes` are in the order of Wave::chunk_sizes.
+  ChannelSums Unsplit(int channel, double mean, const float (&sizes)[5]) const {
+    return {.mean = mean,
+            .magnitude = sizes[0],
+            .keywise = sizes[1],
+            .flushable = sizes[4],
+            .split_total = sizes[0],
+            .squares = sizes[2],
+            .split_spread = sizes[0],
+            .tilt = sizes[3],
+            .chain = wave_.chains != nullptr ? &wave_.chains[first_ + channel] : nullptr};
+  }
+  double Out(int channel) const { return Reference(wave_.means[first_ + channel]); }
   double Allowance(int channel) const { return wave_.allowances[first_ + channel]; }
   float Stored(int channel) const { return wave_.stored[first_ + channel]; }
   double Error(int channel) const { return wave_.errors[first_ + channel]; }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "verify/ops/attention/budget/formulas/value_chains.h"
-#include "verify/ops/attention/cuda/device/rows.cuh"
+#include "verify/ops/attention/cuda/device/values.cuh"
 
 namespace lastbit::cuda {
 
@@ -67,11 +67,11 @@ Eight EachOf(const std::array<Scaled, 8>& elements, const Change& change) {
 }
 
 template <bool kAlongKeys, typename OfRow, typename OfLane, typename Change>
-PartialSums<1> SumSeries(int terms, bool active, const OfRow& of_row, const OfLane& of_lane,
-                         const Change& change) {
+PartialSums<1> SumSeries(int begin, int end, bool active, const OfRow& of_row,
+                         const OfLane& of_lane, const Change& change) {
   PartialSums<1> sums;
   ForEachSlice<1, kAlongKeys>(
-      0, terms, active, of_row, of_lane, [&](int count, const Slice<1>& slice) {
+      begin, end, active, of_row, of_lane, [&](int count, const Slice<1>& slice) {
         // A slice has a run for each of the ways, so each run knows its own when it is compiled.
         static_assert(kSlice == kWays * kRunLength);
         LASTBIT_UNROLL
@@ -97,17 +97,18 @@ struct KeySeries {
   int64_t Pair() const { return slot.FirstPair() + first - slot.Tile().first_position + Lane(); }
 };
 
-// For a block that takes 32 channels of a tile.
+// For a block that takes 32 channels of a piece of a tile.
 struct ChannelSeries {
   const Wave& wave;
   int first;
   RowSlot slot;
 
   static int Blocks(const Wave& wave) { return (wave.call.width + kWarp - 1) / kWarp; }
-  explicit ChannelSeries(const Wave& own)
+  static int Piece(const Wave& wave) { return BlockIndex() / Blocks(wave); }
+  ChannelSeries(const Wave& own, int tile)
       : wave(own),
         first(BlockIndex() % Blocks(own) * kWarp),
-        slot(own, BlockIndex() / Blocks(own) * kTileRows + WarpInBlock()) {}
+        slot(own, tile * kTileRows + WarpInBlock()) {}
 
   bool Writes() const { return slot.IsWanted() && first + Lane() < wave.call.width; }
   int64_t Element() const { return slot.FirstElement() + first + Lane(); }
@@ -147,7 +148,7 @@ LASTBIT_KERNEL(MeasureChops, kTileThreads, 1) {
                   [&](Scaled key) { return keys.one_scale_a_row ? key.element : key.Value(); });
   };
   KeyChops<1> chops = ChopsOf(rows, [&](const auto& change) {
-    return SumSeries<false>(width, active, of_row, of_lane, change);
+    return SumSeries<false>(0, width, active, of_row, of_lane, change);
   });
   if (!active) return;
   if (key_scale == 0 || !slot.State().finite_query) chops = {};
@@ -155,49 +156,78 @@ LASTBIT_KERNEL(MeasureChops, kTileThreads, 1) {
   if (wave.chops != nullptr) wave.chops[series.Pair()] = chops;
 }
 
-LASTBIT_KERNEL(MeasureChains, kTileThreads, 1) {
-  const ChannelSeries series(wave);
-  const RowSlot& slot = series.slot;
-  const bool active = slot.IsWanted();
-  const double unit = ChainUnit(series.LargestValue());
-  const double* weights = wave.weights + slot.FirstPair();
-  const auto sum = [&](const auto& change) {
-    const auto of_row = [&](int position) {
-      const double weight = weights[position];
-      return std::array<float, 1>{static_cast<float>(weight >= kNegligibleWeight ? weight : 0)};
-    };
-    const auto of_lane = [&](int position, int lane) {
-      return series.Values(position, lane, unit);
-    };
-    return SumSeries<true>(slot.Tile().length, active, of_row, of_lane, change);
-  };
-  const PartialSums<1> products = sum([](float x, int) { return x; });
-  const float lift =
-      active ? static_cast<float>(unit * ValueLift(wave.precision, slot.State().sums)) : 0;
-  const float limit =
-      ChopLimit(static_cast<float>(wave.precision.value_chop / 2), products.Largest(0), lift);
-  const PartialSums<1> losses = sum([&](float x, int) { return MeanChop(x, limit); });
-  if (series.Writes()) SetChain(products, losses, 0, 1 / unit, wave.chains[series.Element()]);
+// Of the products p v, and of what chopping takes from them.
+enum Chain { kProducts, kLosses };
+
+// A few long rows are cut into Wave::stretches each, so that they keep more processors busy.
+inline PartialSums<1>& StretchOf(const Wave& wave, Chain chain, int64_t element, int stretch) {
+  return wave.stretch_sums[(element * 2 + chain) * wave.stretches + stretch];
 }
 
-// Leaves in `directions` the probes before they are made of unit length.
+inline PartialSums<1> WholeChain(const Wave& wave, Chain chain, int64_t element) {
+  PartialSums<1> sums = StretchOf(wave, chain, element, 0);
+#pragma GCC unroll 4
+  for (int i = 1; i < wave.stretches; ++i) sums.Append(StretchOf(wave, chain, element, i));
+  return sums;
+}
+
+template <Chain kChain>
+void MeasureStretch(const Wave& wave) {
+  const int stretch = ChannelSeries::Piece(wave) % wave.stretches;
+  const ChannelSeries series(wave, ChannelSeries::Piece(wave) / wave.stretches);
+  const RowSlot& slot = series.slot;
+  const double unit = ChainUnit(series.LargestValue());
+  float limit = 0;
+  if (kChain == kLosses && series.Writes()) {
+    const auto lift = static_cast<float>(unit * ValueLift(wave.precision, slot.State().sums));
+    limit = ChopLimit(static_cast<float>(wave.precision.value_chop / 2),
+                      WholeChain(wave, kProducts, series.Element()).Largest(0), lift);
+  }
+  const KeyError* keys = wave.key_errors + slot.FirstPair();
+  const int length = PaddedTo(slot.Tile().length, kSlice * wave.stretches) / wave.stretches;
+  const PartialSums<1> sums = SumSeries<true>(
+      stretch * length, Smaller((stretch + 1) * length, slot.Tile().length), slot.IsWanted(),
+      [&](int position) {
+        const float weight = keys[position].weight;
+        return std::array<float, 1>{weight >= static_cast<float>(kNegligibleWeight) ? weight : 0};
+      },
+      [&](int position, int lane) { return series.Values(position, lane, unit); },
+      [&](float x, int) { return kChain == kLosses ? MeanChop(x, limit) : x; });
+  if (series.Writes()) StretchOf(wave, kChain, series.Element(), stretch) = sums;
+}
+
+LASTBIT_KERNEL(MeasureProducts, kTileThreads, 1) { MeasureStretch<kProducts>(wave); }
+LASTBIT_KERNEL(MeasureLosses, kTileThreads, 1) { MeasureStretch<kLosses>(wave); }
+
+LASTBIT_KERNEL(SetChains, kTileThreads, 1) {
+  const ChannelSeries series(wave, ChannelSeries::Piece(wave));
+  if (!series.Writes()) return;
+  const int64_t element = series.Element();
+  SetChain(WholeChain(wave, kProducts, element), WholeChain(wave, kLosses, element), 0,
+           1 / ChainUnit(series.LargestValue()), wave.chains[element]);
+}
+
+// Leaves each chunk's share of the probes in the first of Wave::chunk_sizes, which are free by
+// then.
 LASTBIT_KERNEL(SumProbes, kTileThreads, 1) {
-  const ChannelSeries series(wave);
+  const int index = ChannelSeries::Piece(wave);
+  const Chunk chunk = wave.chunks[index];
+  const ChannelSeries series(wave, chunk.tile);
   const RowSlot& slot = series.slot;
   const double unit = 1 / ValueUnit(series.LargestValue());
   const int64_t pair = slot.FirstPair();
-  const double* tilts = wave.call.ruled ? wave.tilts : wave.scores;
   const WaveRow row(wave, slot);
   float sums[kTrends] = {};
   ForEachSlice<kTrends, true>(
-      0, slot.Tile().length, slot.IsWanted(),
+      chunk.begin, chunk.end, slot.IsWanted(),
       [&](int position) {
-        return ProbeFactors(row, row.Width(), wave.weights[pair + position],
-                            tilts[pair + position]);
+        return ProbeFactors(row, row.Width(), wave.key_errors[pair + position].weight,
+                            TiltAt(wave, pair + position));
       },
       [&](int position, int lane) { return series.Values(position, lane, unit); },
-      [&](int count, const Slice<kTrends>& slice) {
-        for (int key = 0; key < count; ++key) {
+      [&](int /*count*/, const Slice<kTrends>& slice) {
+        LASTBIT_UNROLL
+        for (int key = 0; key < kSlice; ++key) {
           LASTBIT_UNROLL
           for (int i = 0; i < kTrends; ++i) {
             sums[i] = std::fma(slice.of_rows[i][WarpInBlock()][key], slice.of_lanes[key][Lane()],
@@ -205,8 +235,10 @@ LASTBIT_KERNEL(SumProbes, kTileThreads, 1) {
           }
         }
       });
-  for (int i = 0; i < kTrends && series.Writes(); ++i)
-    wave.directions[i][series.Element()] = sums[i];
+  if (!series.Writes()) return;
+  const ChunkPlaces places(wave, slot, series.first + Lane());
+  for (int i = 0; i < kTrends; ++i)
+    wave.chunk_sizes[i][places[index - slot.Tile().first_chunk]] = sums[i];
 }
 
 // Each key's g along `kDirections` of the row's directions; along the probes also its squares.

@@ -17,7 +17,8 @@ using uint8_t = unsigned char;
 namespace std {
 
 using ::abs, ::ceil, ::exp, ::exp2, ::expm1, ::fabs, ::floor, ::fma, ::hypot, ::llround, ::log;
-using ::copysign, ::isfinite, ::isinf, ::isnan, ::log1p, ::pow, ::signbit, ::sqrt, ::tanh;
+using ::copysign, ::fmax, ::fmin, ::isfinite, ::isinf, ::isnan, ::log1p, ::pow, ::signbit, ::sqrt,
+    ::tanh;
 
 inline bool isnormal(double x) { return isfinite(x) && fabs(x) >= 0x1p-1022; }
 

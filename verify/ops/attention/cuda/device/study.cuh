@@ -6,42 +6,23 @@
 
 namespace lastbit::cuda {
 
-inline double KeyShare(const RowSums& sums) {
-  return sums.empty ? 0 : 1 / (1 + std::exp(sums.sink - sums.key_lse));
+// Of the present weights, with the sink.
+inline double OutputOf(const Wave& wave, const RowSlot& slot, int channel) {
+  const double sum = ChunkPlaces(wave, slot, channel).Sum(wave.chunk_means);
+  return sum * slot.State().largest_weight * slot.State().factors.key_share;
 }
 
 inline int64_t StudiedIndex(const Wave& wave, const RowSlot& slot) {
   return (wave.first_tile + slot.TileIndex()) * kTileRows + slot.LaneInTile();
 }
 
-inline float RoundAsPromised(double value, const Format& format, bool truncates) {
-  return RoundTo(static_cast<float>(value), format,
-                 truncates ? Rounding::kTowardZero : Rounding::kNearestEven, Overflow::kSaturate);
-}
-
-// These three take a block for each slot.
+// These two take a block for each slot.
 LASTBIT_KERNEL(KeepReference, kThreads, 1) {
   const RowSlot slot(wave, BlockIndex());
   if (!slot.Exists()) return;
   double* reference = wave.study.reference + StudiedIndex(wave, slot) * wave.call.width;
   for (int channel = ThreadIndex(); channel < wave.call.width; channel += kThreads) {
-    reference[channel] =
-        ChunkPlaces(wave, slot, channel).Sum(wave.chunk_means) * KeyShare(slot.State().sums);
-  }
-}
-
-LASTBIT_KERNEL(RoundWeights, kThreads, 1) {
-  const RowSlot slot(wave, BlockIndex());
-  if (!slot.Exists() || slot.State().sums.empty) return;
-  const Precision& precision = wave.precision;
-  const double factor =
-      precision.weight_scale * std::exp2(-precision.max_headroom) / slot.State().largest_weight;
-  const double back = KeyShare(slot.State().sums) / factor;
-  double* weights = wave.weights + slot.FirstPair();
-  const int length = slot.Tile().length;
-  for (int position = ThreadIndex(); position < length; position += kThreads) {
-    weights[position] = back * RoundAsPromised(weights[position] * factor, precision.weights,
-                                               precision.weight_truncation > 0);
+    reference[channel] = OutputOf(wave, slot, channel);
   }
 }
 
@@ -56,9 +37,9 @@ LASTBIT_KERNEL(CompareWithReference, kThreads, 1) {
   } sums = {};
   for (int channel = ThreadIndex(); slot.Exists() && channel < width; channel += kThreads) {
     const double reference = study.reference[first + channel];
-    const float outputs[] = {WholeRow(wave.call.out, slot.Index())[channel].element,
-                             RoundAsPromised(ChunkPlaces(wave, slot, channel).Sum(wave.chunk_means),
-                                             format, wave.precision.truncates_output)};
+    const float outputs[] = {
+        WholeRow(wave.call.out, slot.Index())[channel].element,
+        RoundAsPromised(OutputOf(wave, slot, channel), format, wave.precision.truncates_output)};
     LASTBIT_UNROLL
     for (int i = 0; i < 2; ++i) {
       const double error = outputs[i] - reference;

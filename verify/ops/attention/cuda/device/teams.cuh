@@ -14,6 +14,8 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 
 inline int Lane() { return ThreadIndex() % kWarp; }
 inline int WarpInBlock() { return ThreadIndex() / kWarp; }
+// Lets the compiler know that all lanes have the same.
+inline int Uniform(int value) { return Shuffle(value, 0); }
 // For blocks of kThreads.
 inline int WarpInGrid() { return BlockIndex() * (kThreads / kWarp) + WarpInBlock(); }
 
@@ -72,26 +74,60 @@ void BlockSum(T& sums) {
   JoinBlock<kSize>(sums, [](T& mine, const T& theirs) { AddDoubles(mine, theirs); });
 }
 
-// Each lane adds a size to its class, in a table of the warp's own in shared memory. One lane takes
-// the class's sum out of the table; lanes that find it taken add their sizes to that lane's.
-inline void AddToClass(float* sums, int tie_class, float size) {
-  const bool adds = size > 0;
-  const float before = adds ? AtomicExchange(&sums[tie_class], -1) : 0;
-  float added = size;
-  for (uint32_t crowded = Ballot(before < 0); crowded != 0;) {
-    const int common = Shuffle(tie_class, 31 - std::countl_zero(crowded));
-    const bool member = adds && tie_class == common;
-    const uint32_t members = Ballot(member);
-    const uint32_t others = members & ~(1U << Lane());
-    const float together = std::popcount(members) == 2
-                               ? size + Shuffle(size, 31 - std::countl_zero(others))
-                               : WarpSum(member ? size : 0);
-    added = member ? together : added;
-    crowded &= ~members;
+// Sums by tie class, in shared memory, which one warp adds to in a fixed order.
+class alignas(16) ClassSums {
+ public:
+  void Clear(int classes) {
+    for (int i = 4 * Lane(); i < classes; i += 4 * kWarp) Store(sums_ + i, Pack<float, 4>{});
+    sums_[kMostTieClasses + Lane()] = 0;
+    SyncWarp();
   }
-  SyncWarp();
-  if (adds && !(before < 0)) sums[tie_class] = before + added;
-  SyncWarp();
-}
+
+  // Each lane adds a size. One lane takes its class's sum out of the table; lanes that find it
+  // taken add their sizes to that lane's.
+  void Add(int tie_class, float size) {
+    const int place = size > 0 ? tie_class : kMostTieClasses + Lane();
+    const float before = AtomicExchange(&sums_[place], -1);
+    float added = size;
+    for (uint32_t crowded = Ballot(before < 0); crowded != 0;) {
+      const bool member = place == Shuffle(place, 31 - std::countl_zero(crowded));
+      const uint32_t members = Ballot(member);
+      const uint32_t others = members & ~(1U << Lane());
+      const float together = std::popcount(members) == 2
+                                 ? size + Shuffle(size, 31 - std::countl_zero(others))
+                                 : WarpSum(member ? size : 0);
+      added = member ? together : added;
+      crowded &= ~members;
+    }
+    if (!(before < 0)) sums_[place] = before + added;
+    SyncWarp();
+  }
+
+  static float Largest(const ClassSums* tables, const int (&classes)[kClassings]) {
+    float largest = 0;
+    LASTBIT_UNROLL
+    for (int i = 0; i < kClassings; ++i) largest = Larger(tables[i].sums_[classes[i]], largest);
+    return largest;
+  }
+
+  // The lane's share of the sum of their squares.
+  float Squares(int classes) const {
+    float squares = 0;
+    ForEach(classes, [&](float sum) { squares = std::fma(sum, sum, squares); });
+    return squares;
+  }
+
+  // Gives each lane its own share of the sums.
+  template <typename Use>
+  void ForEach(int classes, const Use& use) const {
+    for (int i = 4 * Lane(); i < classes; i += 4 * kWarp) {
+      const auto four = *reinterpret_cast<const Pack<float, 4>*>(sums_ + i);
+      for (const float sum : four.at) use(sum);
+    }
+  }
+
+ private:
+  float sums_[kMostTieClasses + kWarp];  // A lane with nothing to add has a place of its own.
+};
 
 }  // namespace lastbit::cuda

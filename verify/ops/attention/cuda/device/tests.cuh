@@ -10,8 +10,14 @@ namespace lastbit::cuda {
 LASTBIT_KERNEL(FinishRows, kWarp, 1) {
   const RowSlot slot(wave, BlockIndex() * kWarp + Lane());
   if (!slot.Exists()) return;
+  const WaveTile& tile = slot.Tile();
+  KeySums totals;
+#pragma GCC unroll 4
+  for (int chunk = tile.first_chunk; chunk < tile.first_chunk + tile.chunks; ++chunk)
+    AddDoubles(totals, wave.chunk_errors[chunk * kTileRows + slot.LaneInTile()]);
   RowState& state = slot.State();
   RowSums sums = state.sums;
+  state.sums.totals = sums.totals = totals;
   state.sums.largest_value = sums.largest_value = FloatOf(slot.OfTile().largest_value);
   RowFactors factors;
   const RowAllowances row(sums, factors, wave.precision);
@@ -29,7 +35,8 @@ LASTBIT_KERNEL(FinishRows, kWarp, 1) {
 // first chunks' sums.
 inline void AddSplits(const Wave& wave, const RowSlot& slot, const ChunkPlaces& places,
                       ChannelSums& sums) {
-  const bool keeps = wave.chunk_weights != nullptr && slot.Keys().splits > 1;
+  const bool keeps = wave.keeps_partials && slot.Keys().splits > 1;
+  const double inverse_sum = slot.State().largest_weight;
   double* sizes = wave.chunk_means;
   float* classes = wave.chunk_sizes[0];
   double mean = 0;
@@ -40,7 +47,7 @@ inline void AddSplits(const Wave& wave, const RowSlot& slot, const ChunkPlaces& 
   sums.split_total = 0;
   for (int i = 0; i < places.count; ++i) {
     const int chunk = slot.Tile().first_chunk + i;
-    mean += wave.chunk_means[places[i]];
+    mean += inverse_sum * wave.chunk_means[places[i]];
     if (keeps) weight += wave.chunk_weights[chunk * kTileRows + slot.LaneInTile()];
     if (!wave.chunks[chunk].ends_split) continue;
     sums.split_total += std::fabs(mean);
@@ -62,48 +69,90 @@ inline void AddSplits(const Wave& wave, const RowSlot& slot, const ChunkPlaces& 
   sums.split_spread = SpreadOfPartials(std::sqrt(squares), sums.split_total, kept_size);
 }
 
-// A block for each slot.
-LASTBIT_KERNEL(FindAllowances, kThreads, 4) {
-  const RowSlot slot(wave, BlockIndex());
-  if (!slot.IsWanted()) return;
+// `sizes` are in the order of Wave::chunk_sizes.
+inline void FindAllowance(const Wave& wave, const RowSlot& slot, int channel, double mean,
+                          const float (&sizes)[5], float stored) {
   const WaveRow row(wave, slot);
-  const WholeRow out(wave.call.out, slot.Index());
-  for (int channel = ThreadIndex(); channel < row.Width(); channel += kThreads) {
-    const int64_t i = slot.FirstElement() + channel;
-    const ChunkPlaces places(wave, slot, channel);
-    const float stored = out[channel].element;
-    double totals[6] = {};
-    for (int chunk = 0; chunk < places.count; ++chunk) {
-      totals[5] += wave.chunk_means[places[chunk]];
-      LASTBIT_UNROLL
-      for (int k = 0; k < 5; ++k) {
-        totals[k] += wave.chunk_sizes[k] != nullptr ? wave.chunk_sizes[k][places[chunk]] : 0;
-      }
-    }
-    ChannelSums sums = {.mean = totals[5],
-                        .magnitude = totals[0],
-                        .keywise = totals[1],
-                        .flushable = totals[4],
-                        .split_total = totals[0],
-                        .squares = totals[2],
-                        .split_spread = totals[0],
-                        .tilt = totals[3],
-                        .chain = wave.chains != nullptr ? &wave.chains[i] : nullptr};
-    if (row.Sums().splits_known) AddSplits(wave, slot, places, sums);
-    const double reference = row.Reference(sums.mean);
-    const double allowance = row.AllowanceOf(sums).Total();
-    const double error =
-        JudgedOutput(wave.output_rules, wave.precision, stored, reference) - reference;
+  const int64_t i = slot.FirstElement() + channel;
+  ChannelSums sums = row.Unsplit(channel, mean, sizes);
+  if (row.Sums().splits_known) AddSplits(wave, slot, ChunkPlaces(wave, slot, channel), sums);
+  const double reference = row.Reference(mean);
+  const double allowance = row.AllowanceOf(sums).Total();
+  const double error =
+      JudgedOutput(wave.output_rules, wave.precision, stored, reference) - reference;
 
-    const double fields[] = {sums.mean,        sums.magnitude, sums.keywise,      sums.flushable,
-                             sums.split_total, sums.squares,   sums.split_spread, sums.tilt};
+  if (row.Sums().splits_known) {
+    wave.split_totals[i] = sums.split_total;
+    wave.split_spreads[i] = sums.split_spread;
+  }
+  wave.means[i] = mean;
+  LASTBIT_UNROLL
+  for (int k = 0; k < 5; ++k) {
+    if (wave.sizes[k] != nullptr) wave.sizes[k][i] = sizes[k];
+  }
+  wave.allowances[i] = allowance;
+  wave.errors[i] = error;
+  wave.stored[i] = stored;
+  if (wave.directions[0] != nullptr)
+    wave.directions[0][i] = static_cast<float>(SizeDirection(error, allowance));
+}
+
+// A warp for each kBlockChannels of each slot. A lane reads the sums of four channels side by side,
+// so as to wait for memory only once.
+LASTBIT_KERNEL(FindAllowances, kThreads, 5) {
+  constexpr int kChannels = kBlockChannels / kWarp;
+  const int width = wave.call.width;
+  const int warps = PaddedTo(width, kBlockChannels) / kBlockChannels;
+  const RowSlot slot(wave, WarpInGrid() / warps);
+  if (!slot.IsWanted()) return;
+  const int first = WarpInGrid() % warps * kBlockChannels + Lane();
+  const WholeRow out(wave.call.out, slot.Index());
+  out.Prefetch();
+  const ChunkPlaces row_start(wave, slot, 0);
+  int offsets[kChannels];
+  LASTBIT_UNROLL
+  for (int n = 0; n < kChannels; ++n)
+    offsets[n] = PaddedChannel(wave.call, Smaller(first + n * kWarp, width - 1));
+  double totals[kChannels][6] = {};
+  for (int chunk = 0; chunk < row_start.count; ++chunk) {
+    double means[kChannels];
+    float sizes[kChannels][5];
     LASTBIT_UNROLL
-    for (int k = 0; k < 8; ++k) wave.sums[k][i] = fields[k];
-    wave.allowances[i] = allowance;
-    wave.errors[i] = error;
-    wave.stored[i] = stored;
-    if (wave.directions[0] != nullptr)
-      wave.directions[0][i] = static_cast<float>(SizeDirection(error, allowance));
+    for (int n = 0; n < kChannels; ++n) {
+      const int64_t at = row_start[chunk] + offsets[n];
+      means[n] = Load<double>(wave.chunk_means + at);
+      LASTBIT_UNROLL
+      for (int k = 0; k < 5; ++k)
+        sizes[n][k] = wave.chunk_sizes[k] != nullptr ? Load<float>(wave.chunk_sizes[k] + at) : 0;
+    }
+    LASTBIT_UNROLL
+    for (int n = 0; n < kChannels; ++n) {
+      totals[n][5] += means[n];
+      LASTBIT_UNROLL
+      for (int k = 0; k < 5; ++k) totals[n][k] += sizes[n][k];
+    }
+  }
+
+  struct Waiting {
+    double means[kChannels][kThreads];
+    float sizes[kChannels][kThreads][5];
+  };
+  auto& waiting = Shared<Waiting>();
+  // The matrix unit chops each of a sum's additions, by under 2^-23 of it for each product.
+  const double unchopped = 1 + Smaller(wave.chunk_length, slot.Tile().length) * 0x1p-23;
+  LASTBIT_UNROLL
+  for (int n = 0; n < kChannels; ++n) {
+    waiting.means[n][ThreadIndex()] = totals[n][5] * slot.State().largest_weight;
+    LASTBIT_UNROLL
+    for (int k = 0; k < 5; ++k)
+      waiting.sizes[n][ThreadIndex()][k] =
+          static_cast<float>(totals[n][k] * (k == kTilts ? 1 : unchopped));
+  }
+  LASTBIT_DO_NOT_UNROLL
+  for (int n = 0; n < kChannels && first + n * kWarp < width; ++n) {
+    const int channel = first + n * kWarp;
+    FindAllowance(wave, slot, channel, waiting.means[n][ThreadIndex()],
+                  waiting.sizes[n][ThreadIndex()], out[channel].element);
   }
 }
 
@@ -113,6 +162,15 @@ LASTBIT_KERNEL(TestElements, kThreads, 4) {
   if (!slot.Exists()) return;
   RowState& state = slot.State();
   const WaveRow row(wave, slot);
+  for (int channel = 4 * Lane(); channel < row.Width(); channel += 4 * kWarp) {
+    const int64_t i = slot.FirstElement() + channel;
+    PrefetchNear(wave.means + i);
+    PrefetchNear(wave.allowances + i);
+    PrefetchNear(wave.errors + i);
+    PrefetchNear(wave.stored + i);
+    PrefetchNear(wave.sizes[0] + i);
+    if (wave.sizes[3] != nullptr) PrefetchNear(wave.sizes[3] + i);
+  }
   const OutputCheck outputs = CheckOutputs(row, wave.output_rules, state.largest_output);
   const double ratio = Larger(Larger(outputs.check.ratio, state.checks[kLseTest].ratio), 0.0);
   const bool noisy =
@@ -140,21 +198,19 @@ class ChannelClasses {
   }
 
   Totals Take() {
-    for (int i = Lane(); i < kMostTieClasses; i += kWarp) room_.sums[i] = 0;
-    SyncWarp();
+    room_.sums.Clear(kMostTieClasses);
     for (uint32_t i = 0, most = WarpMax(count_); i < most; ++i) {
-      AddToClass(room_.sums, i < count_ ? room_.classes[i][Lane()] : 0,
-                 i < count_ ? room_.sizes[i][Lane()] : 0);
+      room_.sums.Add(i < count_ ? room_.classes[i][Lane()] : 0,
+                     i < count_ ? room_.sizes[i][Lane()] : 0);
     }
     uint32_t largest = 0;
-    for (int i = Lane(); i < kMostTieClasses; i += kWarp)
-      largest = Larger(BitsOf(room_.sums[i]), largest);
+    room_.sums.ForEach(kMostTieClasses, [&](float sum) { largest = Larger(BitsOf(sum), largest); });
     return {FloatOf(WarpMax(largest))};
   }
 
  private:
   struct Room {
-    float sums[kMostTieClasses];
+    ClassSums sums;
     float sizes[kMostChannels / kWarp][kWarp];
     uint16_t classes[kMostChannels / kWarp][kWarp];
   };

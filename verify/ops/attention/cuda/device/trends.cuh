@@ -22,23 +22,24 @@ LASTBIT_KERNEL(SumPools, kWideThreads, 1) {
   if (ThreadIndex() == 0) wave.pool_fits[BlockIndex()] = sums;
 }
 
-// A warp for each slot.
-LASTBIT_KERNEL(NormalizeProbes, kThreads, 4) {
-  const RowSlot slot(wave, WarpInGrid());
+// A block for each slot.
+LASTBIT_KERNEL(NormalizeProbes, kWideThreads, 2) {
+  const RowSlot slot(wave, BlockIndex());
   if (!slot.IsWanted()) return;
   const double unit = ValueUnit(slot.State().sums.largest_value);
-  const int64_t first = slot.FirstElement() + Lane();
-  const int64_t end = slot.FirstElement() + wave.call.width;
   for (int trend = 0; trend < kTrends; ++trend) {
-    float* components = wave.directions[trend];
+    double* probe = wave.probes[trend] + slot.FirstElement();
     double squares = 0;
-    for (int64_t i = first; i < end; i += kWarp) squares += double{components[i]} * components[i];
-    Warp::Sum(squares);
+    for (int channel = ThreadIndex(); channel < wave.call.width; channel += kWideThreads) {
+      probe[channel] = ChunkPlaces(wave, slot, channel).Sum(wave.chunk_sizes[trend]);
+      squares += probe[channel] * probe[channel];
+    }
+    BlockSum<kWideThreads>(squares);
     const double inverse = 1 / std::sqrt(squares);
-    for (int64_t i = first; i < end; i += kWarp) {
-      const double probe = wave.probes[trend][i] =
-          std::isnormal(squares) ? components[i] * inverse : 0;
-      components[i] = static_cast<float>(probe / unit);
+    for (int channel = ThreadIndex(); channel < wave.call.width; channel += kWideThreads) {
+      probe[channel] = std::isnormal(squares) ? probe[channel] * inverse : 0;
+      wave.directions[trend][slot.FirstElement() + channel] =
+          static_cast<float>(probe[channel] / unit);
     }
   }
 }
@@ -110,9 +111,10 @@ inline void AddKey(const Wave& wave, const RowSlot& slot, int position, TrendRoo
   }
 }
 
-// After the first two, two warps take the phases of rounding, two the trials of underflow, and the
-// last the rest.
-inline void ReplayBlock(const Wave& wave, int first, TrendRoom& room, Swallowed<1>& swallowed) {
+// After the first two, two warps take the phases of rounding, two the trials of underflow, one
+// what partials swallow, and the last the walks.
+inline void ReplayBlock(const Wave& wave, int first, TrendRoom& room, Swallowed<1>& swallowed,
+                        PartialSums<1>& walk) {
   static_assert(kDivisors * kPhases == 2 * kWarp);
   KeyReplays<1>& replays = room.replays;
   ReplayedBlock& block = room.blocks[first / kBlockKeys % 2];
@@ -125,30 +127,40 @@ inline void ReplayBlock(const Wave& wave, int first, TrendRoom& room, Swallowed<
     const int trial = ThreadIndex() - 4 * kWarp;
     if (trial < replays.underflow.Trials())
       replays.underflow.AddTrial(trial, kBlockKeys, block.weights, block.terms.projected);
+  } else if (WarpInBlock() == 7) {
+    if (Lane() < kReplays)
+      AddWalk(first, kBlockKeys, block.weights, block.terms.projected[Lane()].begin(), walk);
   } else {
-    if (Lane() < kReplays) replays.AddWalk(Lane(), first, kBlockKeys, block.weights, block.terms);
     const auto u = static_cast<float>(wave.precision.out_format.UnitRoundoff());
     AddSwallowed<1, Warp>(block.tops, block.rests, block.terms.sizes, u, swallowed);
   }
 }
 
 inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
-  KeyTrendSums sums;
-  Swallowed<1> swallowed = {};
   const int length = slot.Tile().padded;
-  for (int first = 0; first <= length; first += kBlockKeys) {
-    if (WarpInBlock() < 2 && first < length) AddKey(wave, slot, first + ThreadIndex(), room, sums);
-    if (WarpInBlock() >= 2 && first > 0) ReplayBlock(wave, first - kBlockKeys, room, swallowed);
-    SyncBlock();
-  }
-  if (WarpInBlock() < 2) {
+  if (Uniform(WarpInBlock()) < 2) {
+    KeyTrendSums sums;
+    for (int first = 0; first < length; first += kBlockKeys) {
+      AddKey(wave, slot, first + ThreadIndex(), room, sums);
+      SyncBlock();
+    }
     Warp::Sum(sums);
     if (Lane() == 0) room.sums[WarpInBlock()] = sums;
-  } else if (WarpInBlock() == 6) {
-    for (int i = 0; i < kSplitLengths * kReplays; ++i) {
-      const float sum = WarpSum(swallowed[i / kReplays][i % kReplays][0]);
-      if (Lane() == 0) room.replays.swallowed[i / kReplays][i % kReplays][0] = sum;
+  } else {
+    Swallowed<1> swallowed = {};
+    PartialSums<1> walk;
+    for (int first = 0; first < length; first += kBlockKeys) {
+      SyncBlock();
+      ReplayBlock(wave, first, room, swallowed, walk);
     }
+    if (WarpInBlock() == 6) {
+      LASTBIT_UNROLL
+      for (int i = 0; i < kSplitLengths * kReplays; ++i) {
+        const float sum = WarpSum(swallowed[i / kReplays][i % kReplays][0]);
+        if (Lane() == 0) room.replays.swallowed[i / kReplays][i % kReplays][0] = sum;
+      }
+    }
+    if (WarpInBlock() == 7 && Lane() < kReplays) room.replays.walks[Lane()] = walk;
   }
   SyncBlock();
   if (ThreadIndex() == 0) AddDoubles(room.sums[0], room.sums[1]);

@@ -11,14 +11,15 @@
 namespace lastbit::cuda {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kThreads = 128;  // In a block, unless one of the next three says otherwise.
+inline constexpr int kThreads = 128;  // In a block, unless one of the next says otherwise.
 inline constexpr int kTileThreads = kTileRows * kWarp;
-inline constexpr int kTrendThreads = 7 * kWarp;
+inline constexpr int kTrendThreads = 8 * kWarp;
 inline constexpr int kWideThreads = 256;
+inline constexpr int kValueThreads = 2 * kThreads;
+inline constexpr int kRowThreads = kClassings * kWarp;
 
-inline constexpr int kStepElements = 32;  // A warp multiplies this many elements of a key at once,
-inline constexpr int kMeanChannels = 64;  // and sums this many channels of the reference,
-inline constexpr int kSizeChannels = 32;  // or of the budget's sums.
+inline constexpr int kStepElements = 32;  // A warp multiplies this many elements of a key at once.
+inline constexpr int kBlockChannels = 128;  // A block sums this many channels of the values.
 inline constexpr int kSummaryRows = 256;
 inline constexpr int kMostChannels = 2048;
 
@@ -113,7 +114,7 @@ struct Call {
   int heads = 0;
   int kv_heads = 0;
   int width = 0;  // Of a value.
-  // Each part of a key is padded to whole steps, and each of a value to whole kMeanChannels.
+  // Each part of a key is padded to whole steps, and each of a value to whole kBlockChannels.
   int key_steps = 0;
   int padded_width = 0;
   bool ruled = false;  // The scores are capped or biased.
@@ -160,14 +161,28 @@ struct TileState {
 
 enum RowTest { kOutputTest, kLseTest, kSizeTest, kRowTests };
 
+// What a row's scores come to. Exponentials are taken against `top`.
+struct RowWeights {
+  double top;
+  double highest;  // The largest s + delta.
+  double sum;      // Of the exponentials,
+  double gap;      // and of those times s - top,
+  double itself;
+  double tilt;
+  double position;
+  double rises;
+  double spread;
+};
+
 struct RowState {
+  RowWeights weights;
   RowSums sums;
   RowFactors factors;
   KeyRules<1> rules;
   std::array<RowCheck, kRowTests> checks;
   double largest_query;
-  double query_scale;  // That is left out of `unit_queries`.
-  double largest_weight;
+  double query_scale;     // That is left out of `unit_queries`.
+  double largest_weight;  // It turns exponentials into weights.
   double largest_output;
   int nonzero;
   int used_runs;
@@ -208,28 +223,35 @@ struct Study {
 struct Wave {
   Call call;
   Precision precision;
+  float narrow_roundoff = 0;  // Its weight_roundoff and weight_truncation.
+  float narrow_truncation = 0;
   OutputRules output_rules;
   BudgetMethod method = BudgetMethod::kWorstCase;
+  bool keeps_partials = false;  // To find ties among them.
   bool tests_elements = false;
   bool tests_pools = false;
+  bool rounds_weights = false;  // As the contract says, for a study.
 
-  const WaveTile* tiles = nullptr;
-  const Chunk* chunks = nullptr;
   TileState* tile_states = nullptr;
   int64_t first_tile = 0;  // Of all that are judged.
   int tile_count = 0;
   int chunk_count = 0;
   int positions = 0;
+  int chunk_length = 0;  // At most.
+  int stretches = 1;
 
   // The wave's own arrays. Those that it has no use for are null.
+  WaveTile* tiles = nullptr;
+  Chunk* chunks = nullptr;
   int* tile_of_block = nullptr;
   RowState* row_states = nullptr;  // [tile][kTileRows]
-  double* queries = nullptr;       // These two are in the order of the matrix unit's registers.
-  float* query_sizes = nullptr;
+  float* queries = nullptr;        // These two are in the order of the matrix unit's registers.
+  float* query_scales = nullptr;
   float* unit_queries = nullptr;  // [tile][kTileRows][element], as a 13-bit unit sees them.
 
-  // Over pairs. Some take the place of others, which are then no longer needed.
+  // Over pairs.
   double* scores = nullptr;
+  double* exponentials = nullptr;
   float* magnitudes = nullptr;
   float* flushable = nullptr;
   double* tilts = nullptr;  // These three are for ruled scores.
@@ -237,22 +259,23 @@ struct Wave {
   ScoreError* score_errors = nullptr;
   float* chop_reaches = nullptr;
   KeyChops<1>* chops = nullptr;
-  double* weights = nullptr;
-  // The factors of A, U, Q and the tilt, as TF32.
-  float* narrow_weights = nullptr;
-  float* keywise = nullptr;
-  float* tied = nullptr;
-  float* tilted = nullptr;
+  std::array<uint16_t*, kClassings - 1> classes = {};  // But for those by score.
+  float* tied = nullptr;  // The exponential in fp32, and then the key's factor in Q, as TF32.
   KeyError* key_errors = nullptr;
   std::array<float*, 6> projected = {};  // Of each direction: g in each half, and the squares.
 
   // The sums of each chunk.
   double* chunk_means = nullptr;
   std::array<float*, 5> chunk_sizes = {};  // A, U, Q, the tilt, and the flushable part.
-  double* chunk_weights = nullptr;         // [chunk][kTileRows]
+  KeySums* chunk_errors = nullptr;         // These two are laid out [chunk][kTileRows].
+  double* chunk_weights = nullptr;
 
   // Over elements.
-  std::array<double*, 8> sums = {};  // The fields of ChannelSums.
+  double* means = nullptr;
+  std::array<float*, 5> sizes = {};  // As a chunk has them.
+  double* split_totals = nullptr;    // These two are for requests whose splits are known.
+  double* split_spreads = nullptr;
+  PartialSums<1>* stretch_sums = nullptr;
   ValueChain* chains = nullptr;
   double* allowances = nullptr;
   double* errors = nullptr;
