@@ -49,6 +49,20 @@ TEST(IdentifyClaims, WritesNoPlanThatTheDataDoNotShow) {
   EXPECT_EQ(split.found.recipe.split_plan, SplitPlan::kNone) << split.report;
 }
 
+TEST(IdentifyClaims, StartsFromWhatTritonMakesOfFp8Products) {
+  // A chained value product gets 2 of these words wrong.
+  const Case capture = RecipeCapture("aiter-triton-fp8q-split");
+  const AttentionProblem problem = ResolveAttention(capture, {});
+  const std::vector<Sample> samples = SamplesOf(
+      std::make_shared<Observation>(Observation{problem, ResolveOutputs(capture, problem), {}}));
+  std::vector<Recipe> starts = TritonRecipes();
+  std::erase_if(starts, [&](const Recipe& start) {
+    return start.tile != 64 || Total(CompareEach(start, samples, 2)).differing > 0;
+  });
+  ASSERT_FALSE(starts.empty());
+  for (const Recipe& start : starts) EXPECT_EQ(start.accumulation, Accumulation::kFused);
+}
+
 // The emulator as a decode kernel with only these abilities. It reports splitting batches of fewer
 // than `split_below` requests.
 class Stranger final : public Kernel {

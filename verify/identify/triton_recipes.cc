@@ -68,6 +68,14 @@ std::vector<Recipe> TritonRecipes() {
       recipes.push_back(recipe);
     }
   }
+  // Triton does not fold an addition into a product of fp8 operands. Each of these choices moves
+  // only a few words in a million, so a search would seldom reach them all one by one.
+  for (Recipe recipe : std::vector(recipes)) {
+    WidenFp8AsTriton(recipe);
+    recipe.score_order = ScoreOrder::kSeparate;
+    recipe.accumulation = Accumulation::kFused;
+    recipes.push_back(recipe);
+  }
   return recipes;
 }
 

@@ -16,7 +16,8 @@ void SumAsTriton(int warps, Recipe& recipe);
 // Sets the products to those of tl.dot on e4m3, which for mma.sync it widens to fp16 itself.
 void WidenFp8AsTriton(Recipe& recipe);
 
-// For the search to start from: tl.exp or tl.exp2, with each usual tile and kind of merge.
+// For the search to start from: tl.exp or tl.exp2, with each usual tile and kind of merge, on
+// 16-bit operands and on fp8 ones.
 std::vector<Recipe> TritonRecipes();
 
 }  // namespace lastbit
