@@ -197,10 +197,11 @@ enum class SplitPlan {
   kWaves,       // Equal ranges, as few as nearly fill whole waves of blocks.
   kDynamic,   // Each block of rows cuts the tiles that it sees into its request's share of ranges.
   kSegments,  // A power of two of equal ranges, enough to fill the processors several times.
+  kCosted,    // Blocks of rows and keys, dealt out in order by an estimate of their time.
 };
 constexpr auto NamesOf(SplitPlan) {
   return Names("none", "even", "chunks", "round-robin", "balanced", "packed", "capped", "waves",
-               "dynamic", "segments");
+               "dynamic", "segments", "costed");
 }
 
 enum class Merge {

@@ -18,6 +18,13 @@ Starts Chunks(int64_t length, int64_t chunk) {
   return starts;
 }
 
+std::vector<Starts> OfFirstBands(const CostedPlan& costed) {
+  std::vector<Starts> plan;
+  plan.reserve(costed.starts.size());
+  for (const std::vector<Starts>& bands : costed.starts) plan.push_back(bands.front());
+  return plan;
+}
+
 // What the plans know of a whole batch.
 class Planner {
  public:
@@ -58,6 +65,8 @@ class Planner {
         return Each([this](int64_t length) { return Even(length, CappedCount(length)); });
       case SplitPlan::kWaves:
         return Each([chunk = WaveChunk()](int64_t length) { return Chunks(length, chunk); });
+      case SplitPlan::kCosted:
+        return OfFirstBands(PlanByCost(problem_, recipe_));
     }
     return {problem_.requests.size(), Starts{0}};
   }
@@ -245,14 +254,21 @@ std::vector<std::vector<Split>> PlanSplits(const AttentionProblem& problem, cons
 
 SplitPlanner::SplitPlanner(const AttentionProblem& problem, const Recipe& recipe)
     : problem_(problem), recipe_(recipe), splits_(PlanSplits(problem, recipe)) {
-  if (!problem.requests.empty()) counts_ = Planner(problem, recipe).Counts();
+  if (problem.requests.empty()) return;
+  counts_ = Planner(problem, recipe).Counts();
+  if (recipe.split_plan == SplitPlan::kCosted) costed_ = PlanByCost(problem, recipe);
+}
+
+int64_t SplitPlanner::RowInRequest(const RowTile& tile) const {
+  const int group = problem_.heads / problem_.kv_heads;
+  const auto [token, head] = problem_.PlaceOf(tile.rows[0]);
+  return (token - problem_.requests[tile.request].first_token) * group + head % group;
 }
 
 KeyRange SplitPlanner::KeysOfBlock(const RowTile& tile) const {
   const Request& request = problem_.requests[tile.request];
   const int group = problem_.heads / problem_.kv_heads;
-  const auto [token, head] = problem_.PlaceOf(tile.rows[0]);
-  const int64_t row = (token - request.first_token) * group + head % group;
+  const int64_t row = RowInRequest(tile);
   const int64_t first_row = row - row % recipe_.split_rows;
   const int64_t last_row = std::max(first_row + recipe_.split_rows, row + tile.size) - 1;
   const int64_t first = request.first_token + first_row / group;
@@ -266,6 +282,14 @@ std::vector<Split> SplitPlanner::For(const RowTile& tile) const {
   const Request& request = problem_.requests[tile.request];
   std::vector<Split> splits = splits_[tile.request];
   const int64_t count = counts_[tile.request];
+  if (costed_ && request.split_starts.empty()) {
+    splits.clear();
+    const int64_t band = RowInRequest(tile) / costed_->band_rows;
+    for (const int64_t start : costed_->starts[tile.request][band]) {
+      if (!splits.empty()) splits.back().end = start;
+      splits.push_back({start, request.length, recipe_.tile});
+    }
+  }
   if (recipe_.split_plan == SplitPlan::kDynamic && request.split_starts.empty()) {
     const KeyRange keys = KeysOfBlock(tile);
     const int64_t chunk = CeilDiv(keys.Size(), count * recipe_.tile) * recipe_.tile;
@@ -313,7 +337,7 @@ std::optional<std::string> IgnoredSplitCount(const AttentionProblem& problem,
   }
   const SplitPlan plan = recipe.split_plan;
   const bool ignores = (plan == kNone && count > 1) || plan == kChunks || plan == kBalanced ||
-                       (plan == kPacked && recipe.split_count == 0);
+                       plan == kCosted || (plan == kPacked && recipe.split_count == 0);
   if (!ignores) return std::nullopt;
   return Text(
       "num_kv_splits = {} is ignored: the recipe's split_plan is '{}', which takes no count. Set "

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "emulator/attention/costed_plan.h"
 #include "emulator/attention/problem.h"
 #include "emulator/attention/recipe.h"
 
@@ -21,6 +22,7 @@ struct Split {
 };
 
 // For each request, at least one split: those that the case records, or else the recipe's plan.
+// Where a request's rows differ in that, these are its first row's.
 std::vector<std::vector<Split>> PlanSplits(const AttentionProblem& problem, const Recipe& recipe);
 
 // The splits of each tile of rows, which may depend on the keys that its block of rows sees.
@@ -33,12 +35,14 @@ class SplitPlanner {
   std::vector<Split> For(const RowTile& tile) const;
 
  private:
+  int64_t RowInRequest(const RowTile& tile) const;  // Of its first, among those of a KV head.
   KeyRange KeysOfBlock(const RowTile& tile) const;
 
   const AttentionProblem& problem_;
   const Recipe& recipe_;
   std::vector<std::vector<Split>> splits_;  // By request,
   std::vector<int64_t> counts_;             // as is the number that the kernel launches.
+  std::optional<CostedPlan> costed_;
 };
 
 // The split in the positions of `tile`, less the pairs of tiles before the first key that a row

@@ -31,6 +31,31 @@ Starts StartsOf(const AttentionProblem& problem, const Recipe& recipe) {
   return starts;
 }
 
+// With 16 rows a whole tile costs 86, and one of 64 keys 16.
+TEST(SplitPlan, CostedDealsBlocksByTheirCost) {
+  const Recipe recipe{.tile = 512, .split_plan = SplitPlan::kCosted, .split_rows = 256};
+  EXPECT_EQ(StartsOf(Batch({1100, 0, 5}, 24), recipe), (Starts{{0, 512, 1024}, {0}, {0}}));
+  // Of 392 in all, the first of two processors takes 48 and two tiles, since half the second fits.
+  EXPECT_EQ(StartsOf(Batch({64, 64, 64, 2048}, 2), recipe), (Starts{{0}, {0}, {0}, {0, 1024}}));
+  // Five processors would be no quicker than three.
+  EXPECT_EQ(StartsOf(Batch({3072}, 5), recipe), (Starts{{0, 1024, 2048}}));
+}
+
+TEST(SplitPlan, CostedSplitsEachBandOfRowsByItself) {
+  AttentionProblem problem = Batch({1536}, 3);
+  problem.heads = 512;
+  const Recipe recipe{.tile = 512, .split_plan = SplitPlan::kCosted, .split_rows = 256};
+  const SplitPlanner planner(problem, recipe);
+  RowTile tile = {};
+  EXPECT_EQ(planner.For(tile).back(), (Split{1024, 1536, 512}));
+  tile.rows[0] = 256;
+  EXPECT_EQ(planner.For(tile).back(), (Split{512, 1536, 512}));
+
+  // Three bands of 128 rows fill the three processors, so no keys are split.
+  problem.heads = 384;
+  EXPECT_EQ(StartsOf(problem, recipe), Starts{{0}});
+}
+
 TEST(SplitPlan, RoundRobinDealsTilesAndNeverMakesAnEmptySplit) {
   const auto plan = PlanSplits(Batch({1000, 65, 0}, 304),
                                {.split_plan = SplitPlan::kRoundRobin, .split_count = 3});

@@ -41,3 +41,11 @@ def test_it_keeps_a_contract_that_comes_with_no_recipe(clause, tmp_path):
     profile = tmp_path / "mine.toml"
     profile.write_text(f"version = 1\n[contract]\n{clause}\n")
     assert_no_failure(profile, tmp_path)
+
+
+def test_ascend_fails_only_where_its_kernel_has_defects(tmp_path):
+    ids = ["large-values-bf16", "large-values-bf16-e4m3fn", "spread-e4m3fn"]
+    words = ["--kernel", "emulator", "--profile", "ascend", "--failures", tmp_path]
+    done = verify(*words, *(f"--only={name}" for name in ids))
+    (failed,) = (case for case in done.report["cases"] if case["verdict"] == "fail")
+    assert failed["name"] == ids[0] and "known defects" in " ".join(failed["notes"])
