@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +24,11 @@ _HEADS = {
     "a16w8": "16",
     "a8w8": "16,32,64,128",
 }
+# The kernels for 8 heads: the kind, whether it is persistent, and the queries of a request.
+_EIGHT_HEADS: dict[str, list[tuple[str, bool, tuple[int, ...]]]] = {
+    "gfx942": [("a16w16", False, (1,)), ("a8w8", False, (1,)), ("a16w16-persistent", True, (2,))],
+    "gfx950": [("a16w16", False, (1, 2)), ("a8w8", False, (1,)), ("a8w8", True, (4,))],
+}
 _WORK = (
     "work_meta_data",
     "work_indptr",
@@ -33,8 +40,13 @@ _WORK = (
 
 
 class _Decode:
-    def __init__(self, mla: Any, kind: str, architecture: str) -> None:
+    """`counts` are the numbers of queries in a request that it has kernels for."""
+
+    def __init__(
+        self, mla: Any, kind: str, architecture: str, persistent: bool, counts: tuple[int, ...]
+    ) -> None:
         self._decode, self._kind, self._architecture = mla.mla_decode_fwd, kind, architecture
+        self._persistent, self._counts = persistent, counts
         self._aiter: Any = importlib.import_module("aiter")
 
     def run(
@@ -76,10 +88,10 @@ class _Decode:
                     **mode,
                 )
 
-            if self._kind != _SPLIT_MODE:
+            if self._persistent:
                 index = (query_offsets, key_offsets, ones)
                 return [call(**self._plan(queries, keys, index, count, masked))[0]]
-            if not accepted(self._decode, return_lse=True):
+            if self._kind != _SPLIT_MODE or not accepted(self._decode, return_lse=True):
                 return [call()[0]]
             out, (partials, lse) = call(return_lse=True)
             if _leaves_lse_unwritten(partials, q.shape[1], count):
@@ -92,6 +104,9 @@ class _Decode:
         """AITER aborts the process if it is asked for a kernel that it lacks."""
         if count > _MOST_QUERIES:
             raise NotImplementedError(f"AITER takes at most {_MOST_QUERIES} queries a request")
+        if count not in self._counts:
+            counts = " or ".join(map(str, self._counts))
+            raise NotImplementedError(f"this kernel's requests have a query count of {counts}")
         has_unmasked = (
             self._architecture == "gfx950"
             and self._kind in ("a16w16-persistent", "a8w8")
@@ -138,10 +153,14 @@ def _leaves_lse_unwritten(partials: torch.Tensor | None, heads: int, count: int)
     return unsplit and (heads, count) != (16, 1)
 
 
+def _is_before(release: int, library: Library) -> bool:
+    own = re.match(r"v?0\.1\.(\d+)", library.version)
+    return own is not None and int(own[1]) < release
+
+
 def _require_working_lse(library: Library) -> None:
     """Earlier releases that have `return_lse` leave the LSE unwritten, or abort."""
-    release = re.match(r"v?0\.1\.(\d+)", library.version)
-    if release and int(release[1]) < 19 and accepted(library.module.mla_decode_fwd, return_lse=1):
+    if _is_before(19, library) and accepted(library.module.mla_decode_fwd, return_lse=1):
         raise UsageError(
             f"{library.source} is too old: its split mode returns no LSE. Install v0.1.19 or "
             "later, or use the persistent mode: --kernel aiter"
@@ -180,12 +199,40 @@ def _prefill(device: str) -> KernelPath:
     return library.path(device)(run=run, profile="aiter-prefill", dtypes="bf16", features="")
 
 
+def _path(library: Library, device: str, kind: str, architecture: str) -> Callable[..., KernelPath]:
+    fp8 = str(fp8_of(architecture)).removeprefix("torch.float8_")
+    return functools.partial(
+        library.path(device),
+        profile=f"aiter-{kind}-{architecture}",
+        dtypes=fp8 if kind == "a8w8" else "bf16",
+        kv_formats=fp8 if kind == "a16w8" else "same",
+        features="",
+    )
+
+
+def _eight_heads(library: Library, device: str) -> list[KernelPath]:
+    if _is_before(20, library):
+        raise UsageError(
+            f"{library.source} is too old: it lacks some kernels for 8 heads, and would abort. "
+            "Install v0.1.20 or later"
+        )
+    architecture = gpu_architecture(device)
+    return [
+        _path(library, device, kind, architecture)(
+            run=_Decode(library.module, kind, architecture, persistent, counts).run, heads="8"
+        )
+        for kind, persistent, counts in _EIGHT_HEADS[architecture]
+    ]
+
+
 def paths(name: str, device: str) -> list[KernelPath]:
     library = Library("AITER", "aiter.mla", "mla_decode_fwd")
     if not gpu_name(device).startswith(("gfx942", "gfx950")):
         raise UsageError(f"AITER's MLA kernels need a gfx942 or a gfx950, not {gpu_name(device)}")
     if name == "aiter-prefill":
         return [_prefill(device)]
+    if name == "aiter-8-heads":
+        return _eight_heads(library, device)
     if name == "aiter":
         architecture = gpu_architecture(device)
         persistent = hasattr(importlib.import_module("aiter"), "get_mla_metadata_v1")
@@ -199,15 +246,11 @@ def paths(name: str, device: str) -> list[KernelPath]:
             Library("AITER", "aiter", "get_mla_metadata_v1")
     if _SPLIT_MODE in kinds:
         _require_working_lse(library)
-    fp8 = str(fp8_of(architecture)).removeprefix("torch.float8_")
+    counts = tuple(range(1, _MOST_QUERIES + 1))
     return [
-        library.path(device)(
-            run=_Decode(library.module, kind, architecture).run,
-            profile=f"aiter-{kind}-{architecture}",
-            dtypes=fp8 if kind == "a8w8" else "bf16",
-            kv_formats=fp8 if kind == "a16w8" else "same",
+        _path(library, device, kind, architecture)(
+            run=_Decode(library.module, kind, architecture, kind != _SPLIT_MODE, counts).run,
             heads=_HEADS[kind],
-            features="",
         )
         for kind in kinds
     ]

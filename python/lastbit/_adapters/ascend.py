@@ -10,13 +10,16 @@ import torch
 from .._worker.function import UsageError
 from .._worker.path import KernelPath
 from . import ascend_ops
+from .ascend_graph import GraphedDecode
 from .batches import sizes_of
 from .library import Library
 from .npu import ROPE_WIDTH, OnNpu, in_nz
 
 _MOST_QUERIES = 16  # Of one request, in decode.
 _END_ALIGNED = 3  # The sparse_mode of a causal mask.
+_BY_TENSOR, _BY_TOKEN_AND_HEAD = 0, 3  # What one scale serves.
 _POWERS_OF_TWO = "1,2,4,8,16,32,64,128"
+_FP8_DEVICES = "Its fp8 decode needs an Ascend 950: the A2 and A3 quantise to int8. "
 
 
 def _halves(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -29,7 +32,7 @@ def _require_prefill_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -
 
 
 class _Operators(OnNpu):
-    def __init__(self, torch_npu: Any, nz: bool, v2: bool) -> None:
+    def __init__(self, torch_npu: Any, nz: bool, v2: Any) -> None:
         super().__init__(torch_npu)
         self._nz, self._v2 = nz, v2
 
@@ -38,6 +41,36 @@ class _Operators(OnNpu):
             return {"atten_mask": None, "sparse_mode": 0}
         hidden = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
         return {"atten_mask": self._put(hidden), "sparse_mode": _END_ALIGNED}
+
+    def _decode_operands(
+        self,
+        queries: tuple[torch.Tensor, torch.Tensor],
+        caches: tuple[torch.Tensor, torch.Tensor],
+        block_table: torch.Tensor,
+        qo_indptr: torch.Tensor,
+        causal: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor, str, dict[str, object]]:
+        """The latent queries and keys, the queries' layout, and what every decode is told."""
+        counts = sizes_of(qo_indptr)
+        speculative = set(counts) != {1}
+        if speculative and (not causal or min(counts) == 0 or max(counts) > _MOST_QUERIES):
+            raise NotImplementedError(f"several queries must be causal, at most {_MOST_QUERIES}")
+        layout = "TND" if speculative else "BSND" if self._nz else "BNSD"
+        query, rope = (
+            self._put(q if speculative else q.unsqueeze(layout.index("S"))) for q in queries
+        )
+        latent, key_rope = (
+            self._put(in_nz(cache, 16) if self._nz else cache).unsqueeze(1) for cache in caches
+        )
+        common = {
+            "query_rope": rope,
+            "key_rope": key_rope,
+            "num_key_value_heads": 1,
+            "block_table": self._put(block_table),
+            "block_size": caches[0].shape[1],
+            **self._mask(speculative),
+        }
+        return query, latent, layout, common
 
     def decode(
         self,
@@ -51,32 +84,15 @@ class _Operators(OnNpu):
         sm_scale: float,
         causal: bool,
     ) -> torch.Tensor:
-        counts = sizes_of(qo_indptr)
-        speculative = set(counts) != {1}
-        if speculative and (not causal or min(counts) == 0 or max(counts) > _MOST_QUERIES):
-            raise NotImplementedError(f"several queries must be causal, at most {_MOST_QUERIES}")
-        layout = "TND" if speculative else "BSND" if self._nz else "BNSD"
-        query, rope = (
-            self._put(q if speculative else q.unsqueeze(layout.index("S"))) for q in (q_nope, q_pe)
+        query, latent, layout, common = self._decode_operands(
+            (q_nope, q_pe), (ckv_cache, kpe_cache), block_table, qo_indptr, causal
         )
-        latent, key_rope = (
-            self._put(in_nz(cache, 16) if self._nz else cache).unsqueeze(1)
-            for cache in (ckv_cache, kpe_cache)
-        )
-        query_ends = qo_indptr[1:].tolist() if speculative else None
-        common = {
-            "query_rope": rope,
-            "key_rope": key_rope,
-            "num_key_value_heads": 1,
-            "block_table": self._put(block_table),
-            "block_size": ckv_cache.shape[1],
-            **self._mask(speculative),
-        }
-        if self._v2:  # Its output has the heads first.
-            out, _ = self._torch_npu.npu_fused_infer_attention_score_v2(
+        query_ends = qo_indptr[1:].tolist() if layout == "TND" else None
+        if self._v2 is not None:  # Its output has the heads first.
+            out, _ = self._v2(
                 *(query, latent, latent),
                 num_query_heads=q_nope.shape[1],
-                input_layout=f"{layout}_{'NTD' if speculative else 'NBSD'}",
+                input_layout=f"{layout}_{'NTD' if layout == 'TND' else 'NBSD'}",
                 softmax_scale=sm_scale,
                 actual_seq_qlen=query_ends,
                 actual_seq_kvlen=seq_lens.tolist(),
@@ -93,6 +109,45 @@ class _Operators(OnNpu):
             **common,
         )
         return out.reshape(q_nope.shape).cpu()
+
+    def decode_fp8(
+        self,
+        q_nope: torch.Tensor,
+        q_pe: torch.Tensor,
+        ckv_cache: torch.Tensor,
+        kpe_cache: torch.Tensor,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        qo_indptr: torch.Tensor,
+        sm_scale: float,
+        causal: bool,
+        q_scale: torch.Tensor | None,
+        kv_scale: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """The rope parts are bf16, but both scales multiply their products too."""
+        query, latent, layout, common = self._decode_operands(
+            (q_nope, q_pe.bfloat16()),
+            (ckv_cache, kpe_cache.bfloat16()),
+            *(block_table, qo_indptr, causal),
+        )
+        of_rows, of_cache = (torch.ones(1) if one is None else one for one in (q_scale, kv_scale))
+        speculative = layout == "TND"
+        out, _ = self._v2(
+            *(query, latent, latent),
+            num_query_heads=q_nope.shape[1],
+            input_layout="TND_NTD" if speculative else layout,
+            softmax_scale=sm_scale,
+            actual_seq_qlen=qo_indptr[1:].tolist() if speculative else None,
+            actual_seq_kvlen=seq_lens.tolist(),
+            query_quant_mode=_BY_TOKEN_AND_HEAD,
+            key_quant_mode=_BY_TENSOR,
+            value_quant_mode=_BY_TENSOR,
+            dequant_scale_query=self._put(of_rows.expand(query.shape[:-1])),
+            dequant_scale_key=self._put(of_cache),
+            dequant_scale_value=self._put(of_cache),
+            **common,
+        )
+        return out.cpu().transpose(0, 1) if speculative else out.cpu().reshape(q_nope.shape)
 
     def cache_load(
         self,
@@ -237,6 +292,17 @@ class _Operators(OnNpu):
         return out.cpu(), lse.T.cpu()
 
 
+def _second_version(name: str, library: Library) -> Any:
+    """The decode's `_v2`, or None if the adapter calls the first."""
+    if "-v2" not in name:
+        return None
+    library.require("npu_fused_infer_attention_score_v2")
+    if name != "ascend-v2-graph":
+        return library.module.npu_fused_infer_attention_score_v2
+    library.require("_npu_fused_infer_attention_score_v2_get_max_workspace")
+    return GraphedDecode(library.module)
+
+
 def paths(name: str, device: str) -> list[KernelPath]:
     library = Library("vllm-ascend's torch_npu", "torch_npu")
     if device != "cpu":
@@ -245,13 +311,15 @@ def paths(name: str, device: str) -> list[KernelPath]:
     if name in ascend_ops.NAMES:
         profile = name if name == "ascend-merge" else "ascend"
         return [path(run=ascend_ops.function_of(name, library), profile=profile)]
-    operators = _Operators(library.module, nz=name.endswith("-nz"), v2="-v2" in name)
+    operators = _Operators(library.module, name.endswith("-nz"), _second_version(name, library))
     if name == "ascend-prefill":
         return [path(run=operators.prefill, dtypes="bf16", heads=_POWERS_OF_TWO)]
     if name == "ascend-chunked-prefill":
         return [path(run=operators.chunked_prefill)]
     if name == "ascend-cache-load":
         return [path(run=operators.cache_load, profile="generic", heads="1,2", page_sizes="16,128")]
-    if "-v2" in name:
-        library.require("npu_fused_infer_attention_score_v2")
+    if name == "ascend-v2-fp8":
+        path = functools.partial(library.path("npu", _FP8_DEVICES), profile="ascend", features="")
+        types = {"dtypes": "e4m3fn", "kv_formats": "same"}
+        return [path(run=operators.decode_fp8, heads=_POWERS_OF_TWO, page_sizes="128", **types)]
     return [path(run=operators.decode, heads=_POWERS_OF_TWO, page_sizes="16,128")]

@@ -1,5 +1,7 @@
 """How AITER is called, against a stand-in that has its kernels and their defects."""
 
+import contextlib
+import itertools
 import types
 
 import pytest
@@ -8,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from in_process import assert_passes, call, integers, noise, paged_batch  # noqa: E402
 
-from lastbit._worker.function import UsageError  # noqa: E402
+from lastbit._worker.function import Function, UsageError  # noqa: E402
 from lastbit._worker.load import load_paths  # noqa: E402
 
 
@@ -60,6 +62,34 @@ def test_an_lse_that_one_split_leaves_unwritten_is_not_judged():
     batch = paged_batch([2] * 200, 2, page_size=2)
     (out, lse), profile = call("aiter-a16w16-gfx950", batch)
     assert_passes(profile, **batch, out=out, lse=lse)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kernels"),
+    [
+        ("gfx942", [(2, 1), (1, 1), (2, 2)]),
+        ("gfx950", [(2, 1), (2, 2), (1, 1), (1, 4)]),
+    ],
+)
+def test_eight_heads_go_to_each_kernel_for_them_and_to_no_other(monkeypatch, gpu, kernels):
+    monkeypatch.setenv("STAND_IN_GPU", gpu)
+    monkeypatch.setattr("lastbit._adapters.aiter.gpu_architecture", lambda _: gpu)
+    called = []
+    for path, queries in itertools.product(load_paths("aiter-8-heads", "cpu"), range(1, 6)):
+        batch = paged_batch([9, 40], queries, heads=8)
+        if path.dtypes != "bf16":
+            batch = in_fp8(batch, getattr(torch, f"float8_{path.dtypes}"))
+        with contextlib.suppress(NotImplementedError):
+            out, *_ = Function(path.run)(batch)
+            assert_passes(path.profile, **batch, out=out)
+            called.append((batch["q"].element_size(), queries))
+    assert called == kernels
+
+
+def test_a_release_that_would_abort_on_eight_heads_is_refused(monkeypatch):
+    monkeypatch.setattr("aiter.__version__", "0.1.19.post2", raising=False)
+    with pytest.raises(UsageError, match=r"v0\.1\.20 or later"):
+        load_paths("aiter-8-heads", "cpu")
 
 
 def test_prefill_gets_keys_from_offset_zero_and_its_lse_is_transposed():

@@ -1,10 +1,16 @@
 """What the Ascend adapters rearrange, against a stand-in for torch_npu."""
 
+import types
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from in_process import assert_passes, call, integers, noise, paged_batch  # noqa: E402
+
+import lastbit  # noqa: E402
+from lastbit._worker.function import Function  # noqa: E402
+from lastbit._worker.load import load_paths  # noqa: E402
 
 
 def split(batch):
@@ -13,12 +19,55 @@ def split(batch):
     return batch | {"q_nope": q_nope, "q_pe": q_pe, "ckv_cache": ckv_cache, "kpe_cache": kpe_cache}
 
 
-@pytest.mark.parametrize("name", ["ascend-nz", "ascend-v2", "ascend-v2-nz"])
+@pytest.mark.parametrize("name", ["ascend-nz", "ascend-v2", "ascend-v2-nz", "ascend-v2-graph"])
 @pytest.mark.parametrize("queries", [1, 3])
 def test_decode_in_each_layout(name, queries):
     batch = split(paged_batch([40, 17], queries, heads=4))
     out, profile = call(name, batch)
     assert_passes(profile, **batch, out=out)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_fp8_decode_gets_bf16_rope_parts_and_a_scale_for_each_row(queries):
+    batch = paged_batch([140, 17], queries, heads=4, page_size=128)
+    batch |= {name: batch[name].to(torch.float8_e4m3fn) for name in ("q", "kv_cache")}
+    batch = split(batch) | {"q_scale": torch.tensor([0.7]), "kv_scale": torch.tensor([1.9])}
+    out, profile = call("ascend-v2-fp8", batch)
+    assert_passes(profile, **batch, out=out)
+
+
+def test_one_graph_serves_batches_of_one_shape(monkeypatch):
+    import npu_graphs
+
+    graphs, new = [], npu_graphs.NPUGraph
+    monkeypatch.setattr("npu_graphs.NPUGraph", lambda: graphs.append(new()) or graphs[-1])
+    decode = Function(load_paths("ascend-v2-graph", "cpu")[0].run)
+    captures = []
+    for lengths in ([40, 17], [3, 45], [3, 45, 9]):
+        batch = split(paged_batch(lengths, 1, heads=4))
+        batch["ckv_cache"] = batch["ckv_cache"] + lengths[0]
+        assert_passes("ascend", **batch, out=decode(batch))
+        captures.append(len(graphs))
+    assert captures == [1, 1, 2]
+
+
+def test_a_graph_that_keeps_the_lengths_of_its_capture_fails(monkeypatch):
+    import npu_graphs
+
+    def to_nowhere(stream, handle):
+        begin(stream, types.SimpleNamespace())
+
+    begin = npu_graphs.graph_task_update_begin
+    monkeypatch.setattr("npu_graphs.graph_task_update_begin", to_nowhere)
+    batch = split(paged_batch([40, 17], 1, heads=4))
+    out, profile = call("ascend-v2-graph", batch)
+    assert lastbit.verify(profile=profile, **batch, out=out).verdict == "fail"
+
+
+def test_a_graph_declines_requests_with_unlike_numbers_of_queries():
+    batch = split(paged_batch([40, 17], 2, heads=4)) | {"qo_indptr": integers(0, 1, 4)}
+    with pytest.raises(NotImplementedError, match="as many queries"):
+        call("ascend-v2-graph", batch)
 
 
 def test_the_gather_is_judged_by_attention_over_its_keys():

@@ -10,6 +10,7 @@ namespace lastbit {
 
 inline std::vector<std::string> AdapterNames() {
   return {"aiter",
+          "aiter-8-heads",
           "aiter-a16w16-gfx942",
           "aiter-a16w16-gfx950",
           "aiter-a16w16-persistent-gfx942",
@@ -31,6 +32,8 @@ inline std::vector<std::string> AdapterNames() {
           "ascend-projection",
           "ascend-rope",
           "ascend-v2",
+          "ascend-v2-fp8",
+          "ascend-v2-graph",
           "ascend-v2-nz",
           "deepgemm-indexer",
           "flashinfer-fa2",

@@ -3,6 +3,7 @@
 import itertools
 import types
 
+import npu_graphs as npu
 import torch
 from plain import attend, gather, require_int32
 
@@ -41,6 +42,7 @@ def npu_fused_infer_attention_score(
     actual_seq_lengths=None,
     actual_seq_lengths_kv=None,
     softmax_lse_flag=False,
+    _value_scale=1,
 ):
     _require_packed(query, key, value, query_rope, key_rope)
     assert query.dtype == key.dtype and query.dtype in (torch.float16, torch.bfloat16)
@@ -65,6 +67,7 @@ def npu_fused_infer_attention_score(
             )
         results.append(attend(q[rows], torch.cat([k, rope], -1), v, scale, sparse_mode == 3))
     out, lse = map(torch.cat, zip(*results, strict=True))
+    out = out * _value_scale
     lse = lse.float().masked_fill(lse == -torch.inf, torch.inf)
     return out.to(query.dtype).reshape(query.shape), lse[..., None] if softmax_lse_flag else None
 
@@ -81,8 +84,21 @@ def npu_fused_infer_attention_score_v2(
     actual_seq_kvlen,
     **unchanged,
 ):
-    assert input_layout in ("TND_NTD", "BSND_NBSD", "BNSD_NBSD")
-    before, after = input_layout.split("_")
+    value_scale = 1
+    if query.dtype == torch.float8_e4m3fn:
+        assert input_layout in ("TND_NTD", "BNSD") and key.dtype == query.dtype
+        assert unchanged["query_rope"].dtype == unchanged["key_rope"].dtype == torch.bfloat16
+        modes = [unchanged.pop(f"{name}_quant_mode") for name in ("query", "key", "value")]
+        of_rows, of_keys, value_scale = (
+            unchanged.pop(f"dequant_scale_{name}") for name in ("query", "key", "value")
+        )
+        assert modes == [3, 0, 0] and of_rows.shape == query.shape[:-1] and of_keys.shape == (1,)
+        _require_packed(of_rows)
+        softmax_scale *= of_rows.unique().item() * of_keys.item()
+        query, key, value = (one.bfloat16() for one in (query, key, value))
+    else:
+        assert input_layout in ("TND_NTD", "BSND_NBSD", "BNSD_NBSD")
+    before, after = input_layout.split("_")[0], input_layout.split("_")[-1]
     out, lse = npu_fused_infer_attention_score(
         *(query, key, value),
         num_heads=num_query_heads,
@@ -90,9 +106,28 @@ def npu_fused_infer_attention_score_v2(
         scale=softmax_scale,
         actual_seq_lengths=actual_seq_qlen,
         actual_seq_lengths_kv=actual_seq_kvlen,
+        _value_scale=value_scale,
         **unchanged,
     )
     return out.permute([before.index(axis) for axis in after]).contiguous(), lse
+
+
+def _npu_fused_infer_attention_score_v2_get_max_workspace(query, key, value, **options):
+    return torch.empty(len(query))
+
+
+def _decode_into(*operands, workspace, out, **options):
+    assert len(workspace) == len(operands[0])
+
+    def task():
+        result, _ = npu_fused_infer_attention_score_v2(*operands, **options)
+        assert result.shape == out[0].shape
+        out[0].copy_(result)
+
+    npu.launch(task)
+
+
+npu_fused_infer_attention_score_v2.out = _decode_into
 
 
 def npu_attention_update(lse, local_out, update_type):

@@ -12,6 +12,12 @@ def _has_kernel(q, kv_buffer, queries, persistent, causal):
     fp8 = torch.float8_e4m3fnuz if get_gfx() == "gfx942" else torch.float8_e4m3fn
     if {q.dtype, kv_buffer.dtype} - {torch.bfloat16, fp8} or queries > 4:
         return False
+    if heads == 8:
+        new = get_gfx() == "gfx950"
+        if persistent:
+            kernel = (True, 4) if new else (False, 2)
+            return fp8_q == fp8_kv and (fp8_q, queries) == kernel and (causal or new)
+        return fp8_q == fp8_kv and (queries == 1 or (queries == 2 and causal and new and not fp8_q))
     if not persistent:
         return not fp8_kv and heads in (16, 32, 128) and (causal or queries == 1)
     if not causal and queries > 1:
