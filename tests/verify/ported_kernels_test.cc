@@ -115,14 +115,23 @@ TEST(Ascend, ItsTwoDefectsFailWithANoteAndNothingElseDoes) {
     return ReplayJudged(inputs, ascend, ascend);
   };
   const auto varied = [](int64_t key, int dim) { return static_cast<float>((key + dim) % 7 + 1); };
+  const auto large = [&](int64_t key, int dim) { return 1e8F * varied(key, dim); };
   const CaseResult usual = judged(varied);
   EXPECT_EQ(usual.verdict, Verdict::kPass) << CaseText(usual);
   for (const CaseResult& result :
        {judged([&](int64_t key, int dim) { return key < 512 ? 0 : varied(key, dim); }),
-        judged([&](int64_t key, int dim) { return 1e8F * varied(key, dim); })}) {
+        judged(large)}) {
     EXPECT_EQ(result.verdict, Verdict::kFail);
     EXPECT_NE(CaseText(result).find("known defects"), std::string::npos) << CaseText(result);
+    EXPECT_FALSE(result.known_defect.empty());
   }
+
+  // Another mistake, in a call that also meets a defect.
+  Case both = OneRow(rising, large);
+  both.tensors["out"] = TensorOfValues(kBf16, {1, 1, 512}, std::vector<float>(512, -1e9F));
+  const CaseResult worse = VerifyCase(both, ascend, Tier::kTight, {});
+  EXPECT_NE(CaseText(worse).find("known defects"), std::string::npos);
+  EXPECT_EQ(worse.known_defect, "");
 
   Case other = OpNamed("mla_attention").Emulate(OneRow(rising, varied), ascend, {});
   other.tensors["out"] = TensorOfValues(kBf16, {1, 1, 512}, std::vector<float>(512));

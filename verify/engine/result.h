@@ -70,6 +70,8 @@ struct CaseResult {
   std::vector<Detail> details;         // The worst element, and so on.
   std::vector<std::string> notes;      // Whole sentences.
   std::vector<std::string> diagnosis;  // Fault names, likeliest first.
+  // As a symptom's text, if a defect that the profile models fits the failure.
+  std::string known_defect;
 
   double worst_ratio = 0;  // Error over allowance.
   double blind_share = 0;  // Of the rows with a nonzero reference, those where zeros would pass.

@@ -38,6 +38,7 @@ Symptom SymptomOfMessage(std::string_view message, Insight insight) {
 
 std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& result,
                                        const Profile& profile) {
+  if (!result.known_defect.empty()) return {{"known/defect", Insight::kCause, result.known_defect}};
   try {
     const bool has_rows = !result.row_ratios.empty();
     if (has_rows) return OpNamed(completed.OpName()).Failures().Measure(completed, result, profile);
@@ -50,6 +51,7 @@ std::vector<Symptom> MeasureFailedRows(const Case& completed, const CaseResult& 
 }
 
 void NoteSymptom(const std::vector<Symptom>& symptoms, CaseResult& result) {
+  if (!result.known_defect.empty()) return;  // It has its note.
   const auto best = std::ranges::min_element(symptoms, {}, &Symptom::insight);
   if (best != symptoms.end() && !best->key.starts_with("call"))
     result.notes.push_back(best->text + '.');
@@ -83,6 +85,7 @@ void Report(const CatalogueMatches& matches, CaseResult& result, Diagnosis& diag
 template <typename Investigate>
 void SearchCatalogue(const Case& completed, CaseResult& result, Diagnosis& diagnosis,
                      const Investigate& investigate) {
+  if (!result.known_defect.empty()) return;
   try {
     if (const FaultModel* model = OpNamed(completed.OpName()).Faults())
       Report(investigate(*model), result, diagnosis);
@@ -136,7 +139,7 @@ Diagnosis DiagnoseCase(const Case& completed, const Profile& profile, const Exec
 bool Diagnostician::IsSampled(const TrialRun& run) {
   const std::string& id = run.result.name;
   const CallOutcome& culprit = run.calls[run.culprit];
-  if (culprit.status != CallOutcome::Status::kRan) return true;
+  if (culprit.status != CallOutcome::Status::kRan || !run.result.known_defect.empty()) return true;
   int& of_family = measured_by_family_[id.substr(0, id.find('-'))];
   if (measured_ >= kAlwaysMeasured && of_family >= kMeasuredOfFamily) return false;
   if (BytesOf(culprit.completed) > kLargeBytes &&

@@ -43,9 +43,10 @@ def test_it_keeps_a_contract_that_comes_with_no_recipe(clause, tmp_path):
     assert_no_failure(profile, tmp_path)
 
 
-def test_ascend_fails_only_where_its_kernel_has_defects(tmp_path):
+def test_ascend_fails_only_where_its_kernel_has_defects_and_the_finding_names_them(tmp_path):
     ids = ["large-values-bf16", "large-values-bf16-e4m3fn", "spread-e4m3fn"]
     words = ["--kernel", "emulator", "--profile", "ascend", "--failures", tmp_path]
     done = verify(*words, *(f"--only={name}" for name in ids))
-    (failed,) = (case for case in done.report["cases"] if case["verdict"] == "fail")
-    assert failed["name"] == ids[0] and "known defects" in " ".join(failed["notes"])
+    (finding,) = done.report["findings"]
+    assert done.returncode == 1 and "known defects" in finding["summary"]
+    assert finding["cases"] == ["large-values-bf16"] and "cause:" not in done.stdout

@@ -52,7 +52,7 @@ bool GuessesProcessorCount(const AttentionProblem& problem, const Recipe& recipe
   const SplitPlan plan = recipe.split_plan;
   return !problem.processor_count && problem.requests.front().split_starts.empty() &&
          (plan == kBalanced || plan == kPacked || plan == kCapped || plan == kWaves ||
-          plan == kDynamic || plan == kSegments);
+          plan == kDynamic || plan == kSegments || plan == kCosted);
 }
 
 void MatchEmptyRows(const AttentionProblem& problem, const StoredOutputs& outputs,

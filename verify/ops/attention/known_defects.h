@@ -13,6 +13,7 @@ namespace lastbit {
 std::optional<std::string> KnownDefectsOf(const Recipe& recipe);
 
 // Adds a note to a failure if the profile's replay fails the same case by those defects alone.
+// If it also fails the same rows by about as much, they are the result's known defect.
 void NoteKnownDefects(const Op& op, const Case& source, const Profile& profile, Tier tier,
                       const Execution& execution, CaseResult& result);
 
