@@ -84,7 +84,7 @@ void ForEachRowTile(const AttentionProblem& problem,
       if (kv_head > 0 && heads_see_alike) {
         for (RowTile& tile : of_head) {
           ++tile.kv_head;
-          for (int64_t& row : tile.rows) row += group;
+          for (int lane = 0; lane < tile.size; ++lane) tile.rows[lane] += group;
           visit(tile);
         }
         continue;

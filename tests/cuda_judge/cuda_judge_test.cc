@@ -94,6 +94,38 @@ TEST(SimulatedCudaJudge, AgreesWithTheCpuOnHostileCalls) {
 
 TEST(SimulatedCudaJudge, ReadsEveryLayoutInPlace) { CompareSmallCallsInPlace(SimulatedGpu()); }
 
+// One key takes nearly all the weight and has a value of zero, so the budget comes from weights
+// that are too light to count in quanta. The row is also long enough to be measured in stretches.
+TEST(SimulatedCudaJudge, AgreesWhereOnlyLightWeightsHaveValues) {
+  constexpr int64_t kKeys = 1100;
+  constexpr int64_t kWidth = 16;
+  Random random(0, "light weights");
+  std::vector<float> keys(kKeys * kWidth);
+  std::vector<float> values(kKeys * kWidth);
+  for (int64_t i = kWidth; i < kKeys * kWidth; ++i) {
+    keys[i] = static_cast<float>(random.Between(-100, 100)) / 512;
+    values[i] = static_cast<float>(random.Between(-100, 100));
+  }
+  keys[0] = 30;
+  const Tensor one_query = TensorOfIntegers({2}, std::array<int64_t, 2>{0, 1});
+  Case inputs;
+  inputs.metadata = {{"op", "attention"}, {"sm_scale", "1"}};
+  inputs.tensors = {{"q", TensorOfValues(kBf16, {1, 1, kWidth}, std::vector<float>(kWidth, 1))},
+                    {"k", TensorOfValues(kBf16, {kKeys, 1, kWidth}, keys)},
+                    {"v", TensorOfValues(kBf16, {kKeys, 1, kWidth}, values)},
+                    {"qo_indptr", one_query},
+                    {"kv_indptr", TensorOfIntegers({2}, std::array<int64_t, 2>{0, kKeys})}};
+  const Profile profile = LoadProfile("generic");
+  Case call = OpNamed("attention").Emulate(inputs, profile, {});
+  call.tensors.erase("lse");
+
+  const SimulatedGpu gpu;
+  JudgeComparison comparison(gpu);
+  comparison.Verdicts(call, profile, Tier::kTight, "light weights");
+  comparison.Trends(call, profile, "light weights");
+  EXPECT_EQ(comparison.Seen(Verdict::kPass), 1);
+}
+
 TEST(SimulatedCudaJudge, WorksInPiecesOrElseLeavesTheCaseToTheCpu) {
   const Case call = SmallCalls().front();
   const Profile profile = LoadProfile("generic");

@@ -35,6 +35,7 @@ bool Register(const char* name, int threads) noexcept {
 int ThreadIndex() { return test::SimulatedThread(); }
 int BlockIndex() { return test::SimulatedBlock(); }
 void SyncBlock() { test::SimulatedBarrier(); }
+void SyncTeams() { test::SimulatedBarrier(); }
 
 bool AnyInBlock(bool vote) {
   static bool any = false;

@@ -59,6 +59,7 @@ std::optional<ErrorStudy> EarlyStudy(Case source, const Profile& profile, const 
 
 std::optional<Passed> PassInPlace(Case source, std::span<const std::string> on_gpu,
                                   const Profile& profile, Tier tier, const Execution& execution) {
+  if (execution.gpu == nullptr) return std::nullopt;
   // Most cases pass and have no dequantisation, so the study is made for that while the GPU judges.
   std::optional<ErrorStudy> early;
   const GpuWithErrand gpu(*execution.gpu,

@@ -296,6 +296,7 @@ void Waves::ForEach(const std::function<void()>& finish, const Execution& execut
 
 void Waves::Launch(const std::string& kernel, int64_t blocks, int threads) const {
   // The short kernels go first, so that a long one is ready when the other stream's runs out.
+  // So does all of a study, which the host waits for before it takes the verdict.
   const bool is_long =
       kernel.starts_with("Score") || kernel.starts_with("Weigh") || kernel.starts_with("SumValues");
   stream_->Launch({kernel.c_str(), blocks, threads, &wave_, !is_long || job_ == Job::kReference});

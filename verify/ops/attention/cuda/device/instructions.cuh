@@ -17,8 +17,9 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 // The masks tell the compiler that these are not negative, which makes dividing them a shift.
 inline int ThreadIndex() { return threadIdx.x & 0x3FF; }
 inline int BlockIndex() { return blockIdx.x & 0x7FFFFFFF; }
-// Warps may come to it at different places in the code.
-inline void SyncBlock() { asm volatile("bar.sync 0;" : : : "memory"); }
+inline void SyncBlock() { __syncthreads(); }
+// The same for warps that come to it at different places in the code.
+inline void SyncTeams() { asm volatile("barrier.sync 0;" : : : "memory"); }
 // It is also a barrier.
 inline bool AnyInBlock(bool vote) { return __syncthreads_or(vote) != 0; }
 inline void SyncWarp() { __syncwarp(); }

@@ -1,5 +1,5 @@
-// From scores to the factors by which the reference and the budget's sums take each key's value.
-// They are made in shared memory just before they are multiplied, and never stored.
+// The factors by which the reference and the budget's sums take each key's value. They are put
+// together in shared memory just before they are multiplied.
 #pragma once
 
 #include "verify/ops/attention/cuda/device/scores.cuh"
@@ -61,11 +61,13 @@ class FactorMaker {
     mean_gap_ = static_cast<float>(state.sums.mean_tilt - state.weights.top);
     inverse_sum_ = static_cast<float>(state.largest_weight);
     rules_.Narrow(0, state.rules);
-    // With epsilon at most 1, only a weight under a few times that can be subnormal.
+    // With epsilon at most 1, a subnormal weight loses at most 6 times SubnormalBelow.
     underflows_ = wave.precision.weight_truncation > 0 ||
                   !(16 * state.rules.SubnormalBelow(0) < kNegligibleWeight);
-    plain_ = wave.key_errors == nullptr && !wave.call.ruled && !wave.precision.ScalesWeights() &&
-             !state.sums.empty && std::fabs(top_) < FLT_MAX;
+    // A gap that is found from its exponential errs by 2^-22, which would drown a flat row's tilt.
+    const bool nearly_flat = mean_gap_ != 0 && std::fabs(mean_gap_) < 0x1p-12F;
+    plain_ = !nearly_flat && wave.key_errors == nullptr && !wave.call.ruled &&
+             !wave.precision.ScalesWeights() && !state.sums.empty && std::fabs(top_) < FLT_MAX;
   }
 
   struct Keys {
@@ -122,7 +124,7 @@ class FactorMaker {
       AddDoubles(sums, Shuffle(sums, Lane() ^ distance));
     KeySums& of_second_step = room_.of_second_step[Row()];
     if (ThreadIndex() >= 2 * kWarp && Lane() % 4 == 0) of_second_step = sums;
-    SyncBlock();
+    SyncTeams();
     if (!writes_ || ThreadIndex() >= 2 * kWarp || Lane() % 4 > 0) return;
     AddDoubles(sums, of_second_step);
     wave_.chunk_errors[chunk * kTileRows + Row()] = sums;
@@ -181,8 +183,8 @@ class FactorMaker {
     bool small = true;
     LASTBIT_UNROLL
     for (int i = 0; i < 4; ++i) {
-      // A score that is lower still would be negligible too, since epsilon grows more slowly than
-      // it falls.
+      // Gaps under -87 count as -87. Such a key stays negligible, since its epsilon grows more
+      // slowly than its score falls.
       const float gap = static_cast<float>(std::numbers::ln2) *
                         RoughLog2(std::fmax(keys.exponentials[i], FLT_MIN));
       const float score = top_ + gap;

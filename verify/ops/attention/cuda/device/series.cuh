@@ -1,4 +1,4 @@
-// The measured terms and the projections, in fp32 and in the CPU's order. A thread sums one series
+// The measured terms and the projections, in fp32. A thread sums one series
 // of products: along the elements of one key, or along the keys of one channel. A block's warps are
 // the rows of a tile, and their lanes 32 keys or channels, so that each operand is decoded once.
 #pragma once

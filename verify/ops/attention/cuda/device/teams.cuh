@@ -117,6 +117,8 @@ class alignas(16) ClassSums {
     return squares;
   }
 
+  static bool AreClose(float /*least*/, uint32_t /*light*/) { return true; }
+
   // Gives each lane its own share of the sums.
   template <typename Use>
   void ForEach(int classes, const Use& use) const {

@@ -1,4 +1,4 @@
-// The tie classes of one row's weights. Each of a block's first warps sums by one classing.
+// The tie classes of one row's weights. Each of a block's three warps sums by one classing.
 #pragma once
 
 #include "verify/ops/attention/cuda/device/rows.cuh"
@@ -126,7 +126,7 @@ class RowTies {
     SyncBlock();
     const float least = WriteFactors(tables);
     spread = std::sqrt(Larger(Larger(room_.squares[0], room_.squares[1]), room_.squares[2]));
-    return !AnyInBlock(!CountedSums::AreClose(least, room_.light));
+    return !AnyInBlock(!Sums::AreClose(least, room_.light));
   }
 
   // Puts the exponentials back, for another try.

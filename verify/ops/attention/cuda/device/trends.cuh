@@ -142,7 +142,7 @@ inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
     KeyTrendSums sums;
     for (int first = 0; first < length; first += kBlockKeys) {
       AddKey(wave, slot, first + ThreadIndex(), room, sums);
-      SyncBlock();
+      SyncTeams();
     }
     Warp::Sum(sums);
     if (Lane() == 0) room.sums[WarpInBlock()] = sums;
@@ -150,7 +150,7 @@ inline void ReplayRow(const Wave& wave, const RowSlot& slot, TrendRoom& room) {
     Swallowed<1> swallowed = {};
     PartialSums<1> walk;
     for (int first = 0; first < length; first += kBlockKeys) {
-      SyncBlock();
+      SyncTeams();
       ReplayBlock(wave, first, room, swallowed, walk);
     }
     if (WarpInBlock() == 6) {

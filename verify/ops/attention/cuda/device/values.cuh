@@ -247,7 +247,7 @@ void MakeFactorsAndSum(const Wave& wave, const ValueBlock& block) {
   TeamSums<kReading, kKinds> sums(wave, block);
   for (int first = begin, turn = 0; first < end; first += kStageKeys, turn ^= 1) {
     maker.Make<kMayFlush>(first, keys, stages[turn]);
-    SyncBlock();
+    SyncTeams();
     if (wave.chunk_sizes[0] != nullptr)
       sums.AddStage(stages[turn], values, turn, block.begin + first - begin);
   }
@@ -268,11 +268,11 @@ void FetchValuesAndSum(const Wave& wave, const ValueBlock& block) {
   TeamSums<kReading, kKinds> sums(wave, block);
   for (int first = block.begin, turn = 0; first < block.end; first += kStageKeys, turn ^= 1) {
     FinishCopies();
-    SyncBlock();
+    SyncTeams();
     fetch(first + kStageKeys, turn ^ 1);
     sums.AddStage(Shared<TwoStages>().at[turn], values, turn, first);
   }
-  SyncBlock();
+  SyncTeams();
   sums.Write();
 }
 

@@ -164,14 +164,14 @@ enum RowTest { kOutputTest, kLseTest, kSizeTest, kRowTests };
 // What a row's scores come to. Exponentials are taken against `top`.
 struct RowWeights {
   double top;
-  double highest;  // The largest s + delta.
-  double sum;      // Of the exponentials,
-  double gap;      // and of those times s - top,
-  double itself;
-  double tilt;
-  double position;
-  double rises;
-  double spread;
+  double highest;   // The largest s + delta.
+  double sum;       // Of the exponentials. The next four sum them times
+  double gap;       // s - top,
+  double itself;    // themselves,
+  double tilt;      // the key's tilt,
+  double position;  // and its position.
+  double rises;     // As in RowOrder.
+  double spread;    // As RowSums::weight_spread.
 };
 
 struct RowState {

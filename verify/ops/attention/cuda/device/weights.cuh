@@ -15,7 +15,7 @@ struct PowersOfTwo {
 };
 
 // e^x as 2^(n / 16) e^r, within a few ulp and 2^-55 |x|. It takes a quarter of the instructions of
-// CUDA's own, and needs x to be at least kLowestExponent.
+// CUDA's own. Below kLowestExponent its result means nothing.
 inline constexpr float kLowestExponent = -700;
 inline double Exponential(double x, const PowersOfTwo& powers) {
   constexpr int kCount = PowersOfTwo::kCount;
