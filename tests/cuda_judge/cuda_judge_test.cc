@@ -102,9 +102,13 @@ TEST(SimulatedCudaJudge, AgreesWhereOnlyLightWeightsHaveValues) {
   Random random(0, "light weights");
   std::vector<float> keys(kKeys * kWidth);
   std::vector<float> values(kKeys * kWidth);
-  for (int64_t i = kWidth; i < kKeys * kWidth; ++i) {
-    keys[i] = static_cast<float>(random.Between(-100, 100)) / 512;
+  for (int64_t i = kWidth; i < kKeys * kWidth; ++i)
     values[i] = static_cast<float>(random.Between(-100, 100));
+  // Scores alternate between two bands that keep them out of the heavy key's classes.
+  for (int64_t key = 1; key < kKeys; ++key) {
+    keys[key * kWidth] = key % 2 == 0 ? 0 : 0.25F;
+    keys[key * kWidth + 1] = static_cast<float>(random.Between(0, 127)) * 0x1p-10F;
+    keys[key * kWidth + 2] = static_cast<float>(random.Between(0, 127)) * 0x1p-17F;
   }
   keys[0] = 30;
   const Tensor one_query = TensorOfIntegers({2}, std::array<int64_t, 2>{0, 1});
