@@ -108,8 +108,9 @@ class FactorMaker {
       if (wave_.rounds_weights) RoundWeights(stage);
       return;
     }
-    if (plain_ &&
-        (underflows_ ? MakeInFp32<true>(narrow, stage) : MakeInFp32<false>(narrow, stage)))
+    if (plain_ && (underflows_ ? MakeInFp32<true, true>(narrow, stage)
+                   : writes_   ? MakeInFp32<false, true>(narrow, stage)
+                               : MakeInFp32<false, false>(narrow, stage)))
       return;
     MakeInFp64(position, stage);
   }
@@ -168,14 +169,11 @@ class FactorMaker {
     }
   }
 
-  float KeywiseFactor(const KeyError& error) const {
-    const float rounded = 1 + wave_.narrow_roundoff;
-    return Tf32Above(Smaller(KeywiseError(rounded, error.shift, error.underflow), INFINITY));
-  }
+  float Rounded() const { return 1 + wave_.narrow_roundoff; }
 
   // Does nothing unless every epsilon is at most 1. No term then leaves the range of fp32, or
   // cancels by more than it is worth.
-  template <bool kUnderflows>
+  template <bool kUnderflows, bool kWrites>
   bool MakeInFp32(const FourKeys& keys, StageFactors& stage) {
     const float truncation = wave_.narrow_truncation;
     Pack<float, 4> weights, keywise, tilted;
@@ -195,13 +193,13 @@ class FactorMaker {
       const float epsilon = rules_.ExponentError(0, score, delta.total);
       small &= epsilon <= 1;
       const float shift = SmallShift(weight, epsilon);
+      // Adding -0 takes no instruction. Negligible weights stay in the sums, and do no harm.
       const float underflow =
-          kUnderflows ? rules_.Underflow(0, weight, shift, epsilon, truncation) : 0;
-      totals.Add(weight, epsilon, shift, underflow, delta.accumulation);
-      const KeyError error = NarrowKeyError(weight, epsilon, shift, underflow);
-      weights.at[i] = Tf32Above(error.weight);
-      keywise.at[i] = KeywiseFactor(error);
-      tilted.at[i] = NearestTf32(TimesTiltGap(error.weight, gap, mean_gap_));
+          kUnderflows ? rules_.Underflow(0, weight, shift, epsilon, truncation) : -0.0F;
+      if (kWrites) totals.Add(weight, epsilon, shift, underflow, delta.accumulation);
+      weights.at[i] = Tf32Above(weight);
+      keywise.at[i] = Tf32Above(KeywiseError(Rounded(), shift, underflow));
+      tilted.at[i] = NearestTf32(TimesTiltGap(weight, gap, mean_gap_));
     }
     if (!small) return false;
     small_ = totals;
@@ -242,7 +240,8 @@ class FactorMaker {
       }
       if (writes_ && wave_.key_errors != nullptr) wave_.key_errors[pair] = error;
       factor(0) = Tf32Above(error.weight);
-      factor(1) = KeywiseFactor(error);
+      factor(1) =
+          Tf32Above(Smaller(KeywiseError(Rounded(), error.shift, error.underflow), INFINITY));
       factor(3) =
           NearestTf32(TimesTiltGap(error.weight, TiltAt(wave_, pair), state.sums.mean_tilt));
     }

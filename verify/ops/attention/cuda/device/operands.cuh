@@ -151,7 +151,6 @@ class Run {
     const bool low_bf16 = kReading == Reading::kBf16 && i % 2 == 0;
     return FloatOf(low_bf16 ? (TwoCodes(i) & 0x7FFF7FFF) << 16 : SizeBits(Value(i)));
   }
-  float Square(int i) const { return Tf32Above(Value(i) * Value(i)); }
   float Nearest(int i) const { return Value(i); }
   uint32_t TwoCodes(int i) const { return words_.at[i / 2]; }
 
@@ -190,7 +189,6 @@ class Run<Reading::kAny, kCount> {
   float Value(int i) const { return elements_[i] * scale_; }
   double Exact(int i) const { return double{elements_[i]} * scale_; }
   float Size(int i) const { return Tf32Above(FloatOf(SizeBits(Value(i)))); }
-  float Square(int i) const { return Tf32Above(Value(i) * Value(i)); }
   float Nearest(int i) const { return NearestTf32(Value(i)); }
 
  private:

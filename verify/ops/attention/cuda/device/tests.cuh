@@ -140,13 +140,14 @@ LASTBIT_KERNEL(FindAllowances, kThreads, 5) {
   auto& waiting = Shared<Waiting>();
   // The matrix unit chops each of a sum's additions, by under 2^-23 of it for each product.
   const double unchopped = 1 + Smaller(wave.chunk_length, slot.Tile().length) * 0x1p-23;
+  // It also chops the squares of the values to TF32.
+  const double raised[5] = {unchopped, unchopped, unchopped * (1 + 0x1p-10), 1, unchopped};
   LASTBIT_UNROLL
   for (int n = 0; n < kChannels; ++n) {
     waiting.means[n][ThreadIndex()] = totals[n][5] * slot.State().largest_weight;
     LASTBIT_UNROLL
     for (int k = 0; k < 5; ++k)
-      waiting.sizes[n][ThreadIndex()][k] =
-          static_cast<float>(totals[n][k] * (k == kTilts ? 1 : unchopped));
+      waiting.sizes[n][ThreadIndex()][k] = static_cast<float>(totals[n][k] * raised[k]);
   }
   LASTBIT_DO_NOT_UNROLL
   for (int n = 0; n < kChannels && first + n * kWarp < width; ++n) {

@@ -213,7 +213,8 @@ class TeamSums {
     add(kTilts, kTilts, [&](int key, int n) { return values[key].Nearest(n); });
     add(kMagnitudes, kMagnitudes, size);
     add(kKeywise, kKeywise, size);
-    add(kSquares, kSquares, [&](int key, int n) { return values[key].Square(n); });
+    add(kSquares, kSquares,
+        [&](int key, int n) { return values[key].Value(n) * values[key].Value(n); });
     if (!Has(kFlushable) || wave_.chunk_sizes[kFlushable] == nullptr) return;
     const auto flush_below = static_cast<float>(wave_.precision.flush_below);
     const auto small = [&](int key, int n) {
