@@ -2,7 +2,7 @@
 // together in shared memory just before they are multiplied.
 #pragma once
 
-#include "verify/ops/attention/cuda/device/scores.cuh"
+#include "verify/ops/attention/cuda/device/score_errors.cuh"
 
 namespace lastbit::cuda {
 

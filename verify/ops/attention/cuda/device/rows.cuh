@@ -5,6 +5,15 @@
 
 namespace lastbit::cuda {
 
+inline int PaddedTo(int count, int multiple) {
+  return (count + multiple - 1) / multiple * multiple;
+}
+
+// A tile's last chunk takes its padding too.
+inline int EndOf(const Chunk& chunk, const WaveTile& tile) {
+  return chunk.end == tile.length ? tile.padded : chunk.end;
+}
+
 // `slot` is the tile's number in the wave times kTileRows, plus the lane.
 class RowSlot {
  public:

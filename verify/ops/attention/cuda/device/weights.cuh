@@ -3,7 +3,7 @@
 #pragma once
 
 #include "verify/ops/attention/budget/formulas/row_order.h"
-#include "verify/ops/attention/cuda/device/scores.cuh"
+#include "verify/ops/attention/cuda/device/score_errors.cuh"
 #include "verify/ops/attention/cuda/device/ties.cuh"
 
 namespace lastbit::cuda {
