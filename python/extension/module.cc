@@ -389,8 +389,9 @@ void BindSessions(py::module_& module) {
       .def(py::init(&OpenSession))
       .def("ids", &KernelSession::Ids)
       .def("warnings", [](const KernelSession& session) { return Decoded(session.Warnings()); })
-      .def("run", [](KernelSession& session, size_t trial, Threads threads) {
-        const CaseResult result = Interruptibly([&] { return session.Run(trial, On(threads)); });
+      .def("run", [](KernelSession& session, size_t trial, Threads threads, const Stream& stream) {
+        const CaseResult result =
+            Interruptibly([&] { return session.Run(trial, On(threads, GpuOf(stream).get())); });
         std::vector<RunFinding> findings;
         if (result.verdict == Verdict::kFail) findings = session.Findings();
         std::erase_if(findings, [&](const RunFinding& one) {

@@ -13,7 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from lastbit import _gpu
 from lastbit._extension import core
+from lastbit._gpu import Judge
 from lastbit._kernels import Kernel, kernel_flags, own_spec, same_modules, spec_from
 from lastbit._keywords import thread_count, whole_number, word
 from lastbit._result import Tier
@@ -31,6 +33,7 @@ class Settings:
     require: list[str]
     known_failures: str
     threads: int | None
+    judge: Judge | None
 
 
 class Outcome(NamedTuple):
@@ -62,6 +65,7 @@ def suite_test(
     timeout: float | None = None,
     python: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    judge: Judge | None = None,
 ) -> Callable[..., None]:
     """A pytest test that becomes one test for each case of the suite.
 
@@ -98,6 +102,7 @@ def suite_test(
         require=required,
         known_failures=os.fspath(known_failures or ""),
         threads=thread_count(threads),
+        judge=_gpu.checked(judge),
     )
     # The kernel's process finds one that has no name of its own, such as a lambda, as `kernel`.
     vars(test).update(lastbit_settings=settings, kernel=kernel)
@@ -177,11 +182,13 @@ class Suite:
             self._run["seed"] = drawn_seed
         self.seed = self._run["seed"]
         self._session: Any = None
+        self._stream: _gpu.Stream | None = None
         self._places: dict[str, int] = {}
 
     def ids(self) -> list[str]:
-        """Raises ValueError if the kernel cannot be loaded."""
+        """Raises ValueError if the kernel or the judge cannot be loaded."""
         if self._session is None:
+            self._stream = _gpu.stream_for(self._settings.judge, {}, {}, self._settings.tier)
             with self._kernel_running():
                 flags = dict(self._settings.flags)
                 self._session = core.KernelSession(self._spec, flags, self._run, self._threads)
@@ -195,7 +202,7 @@ class Suite:
         if self._session is None:
             self.ids()
         with self._kernel_running():
-            return Outcome(*self._session.run(self._places[trial], self._threads))
+            return Outcome(*self._session.run(self._places[trial], self._threads, self._stream))
 
     def close(self) -> None:
         self._session = None

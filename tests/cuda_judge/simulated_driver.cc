@@ -49,6 +49,13 @@ int cuCtxPushCurrent_v2(void*) { return Answer(&contexts, contexts + 1); }
 int cuCtxPopCurrent_v2(void**) { return Answer(&contexts, contexts - 1); }
 int cuMemPoolCreate(void**, const void*) { return 0; }
 int cuMemPoolSetAttribute(void*, int, void*) { return 0; }
+// Work is done when it is given, so streams and events have nothing to order.
+int cuStreamCreate(void**, unsigned) { return 0; }
+int cuStreamDestroy_v2(void*) { return 0; }
+int cuStreamWaitEvent(void*, void*, unsigned) { return 0; }
+int cuEventCreate(void**, unsigned) { return 0; }
+int cuEventRecord(void*, void*) { return 0; }
+int cuEventDestroy_v2(void*) { return 0; }
 int cuStreamSynchronize(void*) {
   return InContext([] {});
 }
