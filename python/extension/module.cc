@@ -341,9 +341,17 @@ void BindNumbers(py::module_& module) {
   });
 }
 
+// It outlives every session.
+const Gpu* FirstGpuIf(bool wanted) {
+  if (!wanted) return nullptr;
+  static const std::unique_ptr<Gpu> gpu = OpenGpu({});
+  return gpu.get();
+}
+
 std::unique_ptr<KernelSession> OpenSession(const std::string& kernel, const py::dict& flags,
-                                           const py::dict& run, Threads threads) {
+                                           const py::dict& run, Threads threads, bool on_gpu) {
   VerifyOptions options;
+  options.gpu = FirstGpuIf(on_gpu);
   options.profile = run["profile"].cast<std::string>();
   options.tier = Parse<Tier>("tier", run["tier"].cast<std::string>());
   options.threads = On(threads).threads;
@@ -389,9 +397,9 @@ void BindSessions(py::module_& module) {
       .def(py::init(&OpenSession))
       .def("ids", &KernelSession::Ids)
       .def("warnings", [](const KernelSession& session) { return Decoded(session.Warnings()); })
-      .def("run", [](KernelSession& session, size_t trial, Threads threads, const Stream& stream) {
+      .def("run", [](KernelSession& session, size_t trial, Threads threads, bool on_gpu) {
         const CaseResult result =
-            Interruptibly([&] { return session.Run(trial, On(threads, GpuOf(stream).get())); });
+            Interruptibly([&] { return session.Run(trial, On(threads, FirstGpuIf(on_gpu))); });
         std::vector<RunFinding> findings;
         if (result.verdict == Verdict::kFail) findings = session.Findings();
         std::erase_if(findings, [&](const RunFinding& one) {

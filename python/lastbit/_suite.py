@@ -182,16 +182,19 @@ class Suite:
             self._run["seed"] = drawn_seed
         self.seed = self._run["seed"]
         self._session: Any = None
-        self._stream: _gpu.Stream | None = None
+        self._on_gpu = False
         self._places: dict[str, int] = {}
 
     def ids(self) -> list[str]:
         """Raises ValueError if the kernel or the judge cannot be loaded."""
         if self._session is None:
-            self._stream = _gpu.stream_for(self._settings.judge, {}, {}, self._settings.tier)
+            stream = _gpu.stream_for(self._settings.judge, {}, {}, self._settings.tier)
+            self._on_gpu = stream is not None
             with self._kernel_running():
                 flags = dict(self._settings.flags)
-                self._session = core.KernelSession(self._spec, flags, self._run, self._threads)
+                self._session = core.KernelSession(
+                    self._spec, flags, self._run, self._threads, self._on_gpu
+                )
             self._places = {trial: place for place, trial in enumerate(self._session.ids())}
         return list(self._places)
 
@@ -202,7 +205,7 @@ class Suite:
         if self._session is None:
             self.ids()
         with self._kernel_running():
-            return Outcome(*self._session.run(self._places[trial], self._threads, self._stream))
+            return Outcome(*self._session.run(self._places[trial], self._threads, self._on_gpu))
 
     def close(self) -> None:
         self._session = None

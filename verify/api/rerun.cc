@@ -26,6 +26,7 @@ std::string KernelFlags(const VerifyOptions& options) {
   const KernelOptions& flags = options.live.flags;
   return Flag("--profile", options.profile) +
          Flag("--tier", options.tier == VerifyOptions().tier ? "" : Name(options.tier)) +
+         Flag("--judge", options.gpu == nullptr ? "" : Name(JudgeKind::kCuda)) +
          Flag("--lse-base", flags.lse_base ? Name(*flags.lse_base) : "") +
          Flag("--dtypes", flags.dtypes) + Flag("--device", flags.device) +
          Flag("--python", flags.python) +

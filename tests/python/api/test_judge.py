@@ -77,13 +77,14 @@ def test_it_judges_live_runs(simulated):
 
 def test_it_judges_a_suite_under_pytest(simulated, tmp_path):
     (tmp_path / "test_suite.py").write_text(
-        "import lastbit\n"
-        "test_it = lastbit.suite_test('emulator:partial-tile-dropped', only='heads-1', judge='cuda')\n"
+        "from lastbit import suite_test\n"
+        "test_it = suite_test('emulator:partial-tile-dropped', only='heads-1', judge='cuda')\n"
     )
     words = [sys.executable, "-m", "pytest", "-p", "lastbit._pytest_plugin", "test_suite.py"]
     alone = simulated | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(words, env=alone, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "[tight, generic, CUDA judge]" in done.stdout
+    assert "--judge cuda" in done.stdout
 
 
 def test_what_is_compiled_is_kept_unless_it_is_damaged(simulated, case_file, tmp_path):

@@ -87,12 +87,14 @@ inline double LargestScoreError(const Wave& wave, const RowSlot& slot) {
 // As in RowWeights. `kPlain` says that nothing is measured, capped or biased.
 template <bool kPlain>
 struct Moments {
+  static constexpr int kSums = kPlain ? 3 : 5;
   double highest = -DBL_MAX;
-  double sums[kPlain ? 3 : 5] = {};
+  double sums[kSums] = {};
 
   void Merge(const Moments& other) {
     highest = Larger(highest, other.highest);
-    AddDoubles(sums, other.sums);
+    LASTBIT_UNROLL
+    for (int i = 0; i < kSums; ++i) sums[i] += other.sums[i];
   }
 };
 
