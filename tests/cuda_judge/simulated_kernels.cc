@@ -14,7 +14,6 @@
   static void Run##name(const Wave& wave);                                  \
   inline const bool kHas##name = Register<Wave, Run##name>(#name, threads); \
   static void Run##name(const Wave& wave)
-#define LASTBIT_CONSTANT inline const
 #define LASTBIT_UNROLL
 #define LASTBIT_DO_NOT_UNROLL
 

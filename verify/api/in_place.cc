@@ -61,16 +61,16 @@ std::optional<Passed> PassInPlace(Case source, std::span<const std::string> on_g
                                   const Profile& profile, Tier tier, const Execution& execution) {
   if (execution.gpu == nullptr) return std::nullopt;
   // Most cases pass and have no dequantisation, so the study is made for that while the GPU judges.
-  std::optional<ErrorStudy> early;
-  const GpuWithErrand gpu(*execution.gpu,
-                          [&](const Gpu& beside) { early = EarlyStudy(source, profile, beside); });
+  Passed passed;
+  const GpuWithErrand gpu(*execution.gpu, [&](const Gpu& beside) {
+    passed.study = EarlyStudy(source, profile, beside);
+  });
   for (const std::string& name : on_gpu) {
     Tensor& tensor = source.tensors.at(name);
     tensor.gpu = execution.gpu;
     if (IsReadOnHost(name, tensor, profile.contract)) tensor = Contiguous(tensor);
   }
-  Passed passed = {VerifyCase(source, profile, tier, {execution.threads, execution.progress, &gpu}),
-                   early};
+  passed.result = VerifyCase(source, profile, tier, {execution.threads, execution.progress, &gpu});
   if (passed.result.verdict != Verdict::kPass) return std::nullopt;
   if (passed.study && passed.result.dequantization.empty()) return passed;
   try {

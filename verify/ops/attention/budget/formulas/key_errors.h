@@ -50,9 +50,8 @@ struct KeyError {
   float underflow;  // x: lost in truncating, or in rounding a subnormal weight.
 };
 
-template <typename Real>
-inline KeyError NarrowKeyError(Real weight, Real epsilon, Real shift, Real underflow) {
-  const Real counted = weight + shift >= Real{kNegligibleWeight} ? 1 : 0;
+inline KeyError NarrowKeyError(double weight, double epsilon, double shift, double underflow) {
+  const double counted = weight + shift >= kNegligibleWeight ? 1 : 0;
   return {static_cast<float>(counted * weight), static_cast<float>(epsilon),
           static_cast<float>(counted * shift), static_cast<float>(counted * underflow)};
 }

@@ -6,7 +6,6 @@
 #define LASTBIT_KERNEL(name, threads, blocks_on_a_processor)                         \
   extern "C" __global__ __launch_bounds__(threads, blocks_on_a_processor) void name( \
       const __grid_constant__ Wave wave)
-#define LASTBIT_CONSTANT __constant__
 #define LASTBIT_UNROLL _Pragma("unroll")
 #define LASTBIT_DO_NOT_UNROLL _Pragma("unroll 1")
 

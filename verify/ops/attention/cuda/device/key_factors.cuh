@@ -102,9 +102,9 @@ class FactorMaker {
       narrow.exponentials[i] = static_cast<float>(keys.exponentials.at[i]);
     stage.exponentials[0][ThreadIndex()] = {keys.exponentials.at[0], keys.exponentials.at[1]};
     stage.exponentials[1][ThreadIndex()] = {keys.exponentials.at[2], keys.exponentials.at[3]};
-    stage.Set(2, keys.tied);
+    stage.Set(kSquares, keys.tied);
     keys = Read<kMayFlush>(first + kStageKeys);
-    if (wave_.chunk_sizes[0] == nullptr) {
+    if (wave_.chunk_sizes[kMagnitudes] == nullptr) {
       if (wave_.rounds_weights) RoundWeights(stage);
       return;
     }
@@ -203,9 +203,9 @@ class FactorMaker {
     }
     if (!small) return false;
     small_ = totals;
-    stage.Set(0, weights);
-    stage.Set(1, keywise);
-    stage.Set(3, tilted);
+    stage.Set(kMagnitudes, weights);
+    stage.Set(kKeywise, keywise);
+    stage.Set(kTilts, tilted);
     return true;
   }
 
@@ -219,7 +219,7 @@ class FactorMaker {
       const auto factor = [&](int k) -> float& {
         return stage.sizes[k][i / 2][ThreadIndex()].at[i % 2];
       };
-      factor(0) = factor(1) = factor(3) = 0;
+      factor(kMagnitudes) = factor(kKeywise) = factor(kTilts) = 0;
       if (!Has(position + i)) continue;
       const int64_t pair = first_pair_ + position + i;
       const double score = wave_.scores[pair];
@@ -239,10 +239,10 @@ class FactorMaker {
                                  totals.underflow);
       }
       if (writes_ && wave_.key_errors != nullptr) wave_.key_errors[pair] = error;
-      factor(0) = Tf32Above(error.weight);
-      factor(1) =
+      factor(kMagnitudes) = Tf32Above(error.weight);
+      factor(kKeywise) =
           Tf32Above(Smaller(KeywiseError(Rounded(), error.shift, error.underflow), INFINITY));
-      factor(3) =
+      factor(kTilts) =
           NearestTf32(TimesTiltGap(error.weight, TiltAt(wave_, pair), state.sums.mean_tilt));
     }
   }

@@ -87,13 +87,13 @@ class WaveRow : public RowAllowances {
   // As if the splits were not known. `sizes` are in the order of Wave::chunk_sizes.
   ChannelSums Unsplit(int channel, double mean, const float (&sizes)[5]) const {
     return {.mean = mean,
-            .magnitude = sizes[0],
-            .keywise = sizes[1],
-            .flushable = sizes[4],
-            .split_total = sizes[0],
-            .squares = sizes[2],
-            .split_spread = sizes[0],
-            .tilt = sizes[3],
+            .magnitude = sizes[kMagnitudes],
+            .keywise = sizes[kKeywise],
+            .flushable = sizes[kFlushable],
+            .split_total = sizes[kMagnitudes],
+            .squares = sizes[kSquares],
+            .split_spread = sizes[kMagnitudes],
+            .tilt = sizes[kTilts],
             .chain = wave_.chains != nullptr ? &wave_.chains[first_ + channel] : nullptr};
   }
   double Out(int channel) const { return Reference(wave_.means[first_ + channel]); }

@@ -17,8 +17,8 @@ LASTBIT_KERNEL(TestElements, kThreads, 4) {
     PrefetchNear(wave.allowances + i);
     PrefetchNear(wave.errors + i);
     PrefetchNear(wave.stored + i);
-    PrefetchNear(wave.sizes[0] + i);
-    if (wave.sizes[3] != nullptr) PrefetchNear(wave.sizes[3] + i);
+    PrefetchNear(wave.sizes[kMagnitudes] + i);
+    if (wave.sizes[kTilts] != nullptr) PrefetchNear(wave.sizes[kTilts] + i);
   }
   const OutputCheck outputs = CheckOutputs(row, wave.output_rules, state.largest_output);
   const double ratio = Larger(Larger(outputs.check.ratio, state.checks[kLseTest].ratio), 0.0);

@@ -152,9 +152,6 @@ class LaneSums {
   T sums_[2][2][4] = {};
 };
 
-// Those of Wave::chunk_sizes, and the reference's.
-enum SumKind { kMagnitudes, kKeywise, kSquares, kTilts, kFlushable, kMeans };
-
 // The sums of one team, which has a bit in `kKinds` for each.
 template <Reading kReading, uint32_t kKinds>
 class TeamSums {
@@ -183,9 +180,9 @@ class TeamSums {
     for (int kind = 0; kind < kMeans; ++kind) {
       if (Has(kind)) sizes_[kind].Write(wave_, block_, wave_.chunk_sizes[kind]);
     }
-    if (Has(kMeans)) means_.Write(wave_, block_, wave_.chunk_means);
-    if (Has(kMeans))
-      largest_.Raise(wave_.tile_states[wave_.chunks[block_.chunk].tile].largest_value);
+    if (!Has(kMeans)) return;
+    means_.Write(wave_, block_, wave_.chunk_means);
+    largest_.Raise(wave_.tile_states[wave_.chunks[block_.chunk].tile].largest_value);
   }
 
  private:
@@ -204,8 +201,6 @@ class TeamSums {
     if (Has(kMeans)) {
       means_.Add(stage.exponentials[pair][low], stage.exponentials[pair][high],
                  [&](int key, int n) { return values[key].Exact(n); });
-    }
-    if (Has(kMeans)) {
       largest_.Add(values[0]);
       largest_.Add(values[1]);
     }
@@ -249,7 +244,7 @@ void MakeFactorsAndSum(const Wave& wave, const ValueBlock& block) {
   for (int first = begin, turn = 0; first < end; first += kStageKeys, turn ^= 1) {
     maker.Make<kMayFlush>(first, keys, stages[turn]);
     SyncTeams();
-    if (wave.chunk_sizes[0] != nullptr)
+    if (wave.chunk_sizes[kMagnitudes] != nullptr)
       sums.AddStage(stages[turn], values, turn, block.begin + first - begin);
   }
   maker.WriteSums(block.chunk);

@@ -220,6 +220,9 @@ struct Study {
   int64_t elements = 0;
 };
 
+// Those of Wave::chunk_sizes, and the reference's.
+enum SumKind { kMagnitudes, kKeywise, kSquares, kTilts, kFlushable, kMeans };
+
 struct Wave {
   Call call;
   Precision precision;
